@@ -1,0 +1,37 @@
+# Each target sets up .venv first if it has to. Pass notebook parameters as: make report ARGS="-p dtype float32"
+PYTHON ?= python3
+BIN := .venv/bin
+READY := .venv/.ready
+
+.PHONY: report test lint lab setup gallery bench
+
+report: $(READY)  ## Check the MLX port of SmolLM2-135M-Instruct against torch
+	$(BIN)/parity run mlx $(ARGS)
+
+test: lint  ## All checks of the project
+	$(BIN)/pytest $(ARGS)
+
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+lab: $(READY)  ## JupyterLab on the notebooks
+	$(BIN)/jupyter lab --ip=127.0.0.1 notebooks
+
+gallery: $(READY)  ## Regenerate the committed reports
+	$(BIN)/parity run torch
+	$(BIN)/parity run mlx
+	$(BIN)/python examples/resave.py HuggingFaceTB/SmolLM2-135M-Instruct build/resaved
+	$(BIN)/parity run mlx -p candidate_model build/resaved --out outputs/mlx-resaved; test $$? -eq 1
+
+bench: $(READY)  ## Plant every known fault and honest difference in a real model, and score the verdicts
+	$(BIN)/python benchmarks/catalogue.py $(ARGS)
+
+setup: $(READY)  ## Install the pinned versions, and the parity command, into .venv
+
+$(READY): pyproject.toml constraints.txt
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "parity needs Python 3.11 or later; try: make PYTHON=python3.11")'
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[all,dev]'
+	touch $@

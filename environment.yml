@@ -1,0 +1,11 @@
+# From the root of a checkout: micromamba create -f environment.yml && micromamba activate parity
+name: parity
+channels:
+  - conda-forge
+dependencies:
+  - python=3.11
+  - pip
+  - libopenblas  # MLX on Linux uses it, and is many times faster in float32
+  - pip:
+      - --constraint constraints.txt
+      - --editable .[all,dev]
