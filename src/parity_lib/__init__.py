@@ -1,0 +1,36 @@
+"""Does a faster inference path give the same answers as its reference?
+
+The names below are imported on first use, so that the command line starts quickly.
+"""
+
+import importlib
+from typing import Any
+
+_HOMES = {
+    "api": ("check", "record_to"),
+    "checks.judge": ("judge",),
+    "checks.result": ("Check", "Result"),
+    "collect.latency": ("time_paths",),
+    "collect.measure": ("measure",),
+    "collect.prepare": ("choose_workload", "tokenize"),
+    "collect.record": ("record",),
+    "errors": ("ParityError",),
+    "evidence.storage": ("load_evidence", "load_recording"),
+    "fingerprints": ("fingerprint_array",),
+    "report.live": ("Report",),
+    "sampling": ("Generation", "Sampling"),
+    "settings": ("Settings",),
+    "workloads": ("load_workload",),
+}
+_MODULES = {name: module for module, names in _HOMES.items() for name in names}
+__all__ = sorted(_MODULES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

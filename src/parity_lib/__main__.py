@@ -1,0 +1,5 @@
+import sys
+
+from parity_lib.cli import main
+
+sys.exit(main())

@@ -1,0 +1,45 @@
+"""A whole comparison, or a whole recording, in one call."""
+
+from pathlib import Path
+from typing import Any
+
+from parity_lib.checks.judge import judge
+from parity_lib.checks.result import Result
+from parity_lib.collect.latency import time_paths
+from parity_lib.collect.measure import measure
+from parity_lib.collect.prepare import choose_workload, tokenize
+from parity_lib.collect.record import record
+from parity_lib.engines.spec import RECORDING_FILE, parse_engine
+from parity_lib.errors import ParityError
+from parity_lib.evidence.records import Recording
+from parity_lib.evidence.storage import recording_files
+from parity_lib.report.folder import claim, publish, result_files
+from parity_lib.settings import Settings
+
+
+def check(*, latency: bool = False, **parameters: Any) -> Result:
+    """Compare a candidate with its reference. It takes the notebooks' parameters."""
+    settings = Settings(**parameters)
+    if settings.out_folder:
+        claim(settings.out_folder)
+    workload = choose_workload(settings)
+    inputs = tokenize(workload, settings)
+    evidence = measure(record(workload, inputs, settings), inputs, settings)
+    if latency:
+        evidence.timings = time_paths(evidence, settings)
+    result = judge(evidence)
+    if settings.out_folder:
+        publish(settings.out_folder, result_files(result))
+    return result
+
+
+def record_to(folder: str | Path, **parameters: Any) -> Recording:
+    """Record the engine that `candidate` names into a folder, to be judged elsewhere."""
+    settings, folder = Settings(**parameters), Path(folder).expanduser()
+    if parse_engine(settings.candidate).kind == "recording":
+        raise ParityError(f'"{settings.candidate}" is a recording already; name an engine')
+    claim(folder, RECORDING_FILE)
+    workload = choose_workload(settings)
+    recording = record(workload, tokenize(workload, settings), settings, portable=True)
+    publish(folder, recording_files(recording), RECORDING_FILE)
+    return recording

@@ -1,0 +1,1 @@
+"""From evidence to a verdict. Everything here is a pure function of the evidence."""

@@ -1,0 +1,40 @@
+"""What lossy weights cost, against what the user allows."""
+
+import pandas as pd
+
+from parity_lib.checks.intervals import clustered_ratio
+from parity_lib.checks.rung import RungAnalysis
+from parity_lib.checks.verdicts import Check, figure
+
+
+def check_budget(analysis: RungAnalysis) -> Check | None:
+    """None where the weights are the reference's. The candidate's logic is judged by the other checks."""
+    rung, thresholds = analysis.rung, analysis.thresholds
+    if rung.weights not in ("candidate", "unknown"):
+        return None
+    name, block = f"budget ({rung.precision})", rung.block("forward")
+    if block is None or block.error is None:
+        return Check(
+            name, "inconclusive", "the loss cannot be measured from tokens alone; give the candidate logits(ids)"
+        )
+
+    loss = block.error.kl if block.loss is None else block.loss
+    rows = pd.DataFrame({"loss": loss.astype(float), "n": 1})
+    cases = rows.groupby(analysis.positions["forward"]["group"]).sum()
+    mean = float(rows["loss"].mean())
+    low, high = clustered_ratio(cases["loss"].to_numpy(), cases["n"].to_numpy(), thresholds.confidence)
+    rounding = thresholds.ratio[rung.precision] ** 2 * float(block.floor.kl.mean())
+    budget = analysis.evidence.parameters["budget"]
+
+    cost = f"its mean KL from the original model is {figure(mean)} nats ({figure(low)} to {figure(high)})"
+    stated = "no budget was stated for its quantized weights" if budget is None else f"the budget is {figure(budget)}"
+    allowed = (budget or 0.0) + rounding
+    if low > allowed:
+        return Check(name, "different", f"{cost}, and {stated}")
+    if high > allowed or len(cases) < thresholds.fewest_cases:
+        return Check(name, "inconclusive", f"{cost}, and {stated}; more cases would narrow it")
+    return Check(
+        name,
+        "equivalent",
+        f"{cost}, and {stated}{f', besides {figure(rounding)} for rounding' * (high > (budget or 0))}",
+    )

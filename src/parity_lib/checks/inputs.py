@@ -1,0 +1,50 @@
+"""Do both sides turn the same text into the same tokens?"""
+
+from parity_lib.checks.verdicts import Check, count
+from parity_lib.evidence.records import Evidence
+
+SHOWN_TOKENS = 4
+
+
+def check_inputs(evidence: Evidence) -> Check | None:
+    """None where the candidate has no tokenizer to compare."""
+    mismatches, cases = evidence.mismatches, evidence.inputs.cases
+    if mismatches is None:
+        return None
+    if not mismatches:
+        template = "" if evidence.same_template else ", though its chat template's text differs"
+        reason = (
+            f"its tokenizer has the same vocabulary and gives the same ids in {count(len(cases), 'case')}{template}"
+        )
+        return Check("token ids", "identical", reason)
+
+    case, (expected, found) = min(mismatches.items(), key=lambda entry: len(entry[1][0]))
+    pairs = enumerate(zip(expected, found, strict=False))
+    at = next((index for index, (one, other) in pairs if one != other), min(len(expected), len(found)))
+    reason = (
+        f"its tokenizer gives other ids in {len(mismatches)} of {count(len(cases), 'case')}: from position {at} "
+        f'of "{case}" it has {found[at : at + SHOWN_TOKENS]}, and the reference {expected[at : at + SHOWN_TOKENS]}'
+    )
+    if not evidence.same_template:
+        reason += "; the chat templates differ"
+    if all(evidence.inputs.disputed.get(name) == ids for name, (_, ids) in mismatches.items()):
+        reason += (
+            "; the candidate agrees with the checkpoint's tokenizer.json, so transformers may be the side at fault"
+        )
+    return Check("token ids", "different", reason)
+
+
+def input_notes(evidence: Evidence) -> list[str]:
+    inputs, notes = evidence.inputs, []
+    if len(inputs.cases) < inputs.available:
+        notes.append(f"limit kept {len(inputs.cases)} of the workload's {inputs.available:,} cases.")
+    if evidence.mismatches is None:
+        notes.append(
+            "Tokenization was not checked: the candidate has no tokenizer of its own, and ran the reference's ids."
+        )
+    if inputs.disputed:
+        notes.append(
+            f'In {count(len(inputs.disputed), "case")} (first "{next(iter(inputs.disputed))}"), transformers tokenizes '
+            "the text differently from the checkpoint's own tokenizer.json. Both sides ran transformers' ids."
+        )
+    return notes

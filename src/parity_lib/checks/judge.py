@@ -1,0 +1,82 @@
+"""Gather every check of the evidence into one verdict."""
+
+from parity_lib.checks.budget import check_budget
+from parity_lib.checks.identity import check_identical
+from parity_lib.checks.inputs import check_inputs, input_notes
+from parity_lib.checks.precision import precision_notes, settle_precision
+from parity_lib.checks.result import Result
+from parity_lib.checks.rung import RungAnalysis
+from parity_lib.checks.verdicts import Check, figure, worst
+from parity_lib.evidence.records import Evidence
+
+WEIGHTS_NOTES = {
+    "candidate": "The reference holds the candidate's dequantized weights, so only the budget check sees their loss.",
+    "unknown": "The loss of the weights could not be told apart from the rest, so a fault could hide in the budget.",
+    "rounded": "In float32 the reference holds the weights rounded as the candidate's checkpoint stores them.",
+}
+
+
+def judge(evidence: Evidence) -> Result:
+    analyses, unclear = settle_precision([RungAnalysis(evidence, rung) for rung in evidence.rungs])
+    found: list[Check | None] = [check_inputs(evidence), unclear]
+    for analysis in analyses:
+        found += [*analysis.checks, check_budget(analysis)]
+    if not analyses:
+        found.append(
+            Check("outputs", "inconclusive", "the two sides ran different token ids, so no number was compared")
+        )
+    elif evidence.parameters["require"] == "identical":
+        found.append(check_identical(evidence, analyses[0].rung))
+    checks = [check for check in found if check is not None]
+    notes = [*_not_checked(evidence, analyses), *precision_notes(analyses), *evidence.notes, *input_notes(evidence)]
+    return Result(
+        evidence,
+        worst(check.verdict for check in checks),
+        _sentence(evidence, analyses, checks),
+        checks,
+        notes,
+        analyses,
+    )
+
+
+def _not_checked(evidence: Evidence, analyses: list[RungAnalysis]) -> list[str]:
+    notes = [WEIGHTS_NOTES[whose] for whose in WEIGHTS_NOTES if any(whose == each.rung.weights for each in analyses)]
+    for first in analyses[:1]:
+        if "forward" not in first.positions:
+            notes.append("The forward pass and the questions were not checked: the candidate has no logits(ids).")
+        if evidence.inputs.task == "causal" and "alone" not in first.positions:
+            decodable = any(case.decode for case in evidence.inputs.cases)
+            why = "the candidate has no generate" if decodable else "every case has decode set to false"
+            notes.append(f"Decoding was not checked: {why}.")
+        if not first.rung.exact:
+            notes.append(
+                "A recording keeps no whole logits, so errors are estimated from its top tokens and sketches. "
+                "The workload, dtype and max_tokens are those that it was made with."
+            )
+    if evidence.candidate.fingerprints["weights"] != evidence.reference.fingerprints["weights"]:
+        notes.append(f"The candidate ran another checkpoint than the reference: {evidence.candidate.model}.")
+    return notes
+
+
+def _sentence(evidence: Evidence, analyses: list[RungAnalysis], checks: list[Check]) -> str:
+    verdict = worst(check.verdict for check in checks)
+    candidate, reference = evidence.candidate.engine, f"{evidence.reference.engine} on {evidence.reference.model}"
+    deciding = next(check for check in checks if check.verdict == verdict)
+    because = f"{deciding.name.capitalize()}: {deciding.reason}."
+    if verdict == "different":
+        return f"{candidate} does not give the answers of {reference}. {because}"
+    if verdict == "inconclusive":
+        return f"The evidence does not settle whether {candidate} matches {reference}. {because}"
+    if verdict == "identical":
+        precisions = " and ".join(each.precision for each in analyses)
+        return f"{candidate} gives the answers of {reference} bit for bit, in {precisions}."
+    if budgets := [check for check in checks if check.name.startswith("budget")]:
+        return f"{candidate} is within its budget of {reference}: {budgets[0].reason}."
+    ratios = [(each.ratio(), each) for each in analyses]
+    measured = [
+        f"{figure(ratio)} times the floor in {each.precision} (limit {figure(each.limit)})"
+        for ratio, each in ratios
+        if ratio is not None
+    ]
+    support = f"its logit error is {' and '.join(measured)}" if measured else deciding.reason
+    return f"{candidate} gives the answers of {reference}, within rounding: {support}."

@@ -1,0 +1,109 @@
+"""A block of evidence as one table: a row for each position, with its errors and its floor."""
+
+import numpy as np
+import pandas as pd
+
+from parity_lib.arrays import Array
+from parity_lib.evidence.records import Block, Evidence, Rung
+from parity_lib.evidence.trace import ANY_STOP, Errors
+from parity_lib.precision import EPSILON
+
+JUMP = 4.0
+"""An error this many times the limit, at a router's tie, is a change of expert."""
+
+
+def positions(evidence: Evidence, rung: Rung, block: Block) -> pd.DataFrame:
+    """Each squared error `x` has its floor in `x_floor`. Errors are absent where no logits were shown."""
+    table = _where(evidence, block).assign(weight=1.0)
+    floor, unit = _floor(evidence, rung, block)
+    table = table.assign(**{f"{name}_floor": values for name, values in _columns(floor).items()})
+    if block.error is not None:
+        table = table.assign(**_columns(block.error))
+        # One ill-conditioned position can outweigh thousands. Taking the lesser of the two sides favours neither.
+        shared = np.minimum(table["logits"], table["logits_floor"])
+        cap = evidence.thresholds.unstable * table["logits_floor"].median()
+        table["weight"] = cap / np.maximum(shared, cap)
+    if len(block.reference.router_margin):
+        table["router_tie"] = block.reference.router_margin < evidence.thresholds.router_tie[rung.precision]
+    if block.mode != "forward":
+        table = table.assign(**_decoding(evidence, block, table["gap_floor"].to_numpy(), unit))
+    return table.assign(excused=_after_router_ties(evidence, rung, table))
+
+
+def _where(evidence: Evidence, block: Block) -> pd.DataFrame:
+    inputs = evidence.inputs
+    spans = [item.span(inputs) for item in block.items]
+    ranges = [np.arange(span.start, 1 if inputs.task == "classifier" else len(span.ids)) for span in spans]
+    cases = [inputs.cases[item.case] for item in block.items]
+    per_item = pd.DataFrame(
+        {
+            "item": range(len(cases)),
+            "case": [case.id for case in cases],
+            "group": [case.group for case in cases],
+            "kind": [case.kind for case in cases],
+            "batch_row": [item.row for item in block.items],
+        }
+    )
+    table = per_item.loc[per_item.index.repeat([len(rows) for rows in ranges])].reset_index(drop=True)
+    return table.assign(position=np.concatenate(ranges), step=np.concatenate([rows - rows[0] for rows in ranges]))
+
+
+def _columns(errors: Errors) -> dict[str, Array]:
+    bands = errors.bands.astype(float)
+    quarters = {f"band{index}": bands[:, index] for index in range(bands.shape[1]) if bands.shape[1] > 1}
+    columns = {"kl": errors.kl, "logits": bands.mean(axis=1), "peak": errors.peak, "gap": errors.gap} | quarters
+    return {name: values.astype(float) for name, values in columns.items()}
+
+
+def _floor(evidence: Evidence, rung: Rung, block: Block) -> tuple[Errors, Array]:
+    """The measured floor, raised to what it costs merely to write the logits down at this precision."""
+    least, most = evidence.thresholds.logit_range[rung.precision]
+    traces = [trace for trace in (block.reference, block.candidate) if trace is not None]
+    size = np.nan_to_num(np.abs(traces[-1].top_logits[:, 0].astype(float)), nan=least).clip(least, most)
+    unit = (EPSILON[rung.precision] * size / 4) ** 2  # the variance of rounding a number of that size
+    with np.errstate(invalid="ignore"):
+        undecided = np.nan_to_num(1 - np.exp(2 * block.reference.top_logprobs).sum(axis=1)).clip(EPSILON["float32"])
+    bands = np.broadcast_to(unit[:, None], block.floor.bands.shape)
+    floors = [block.floor, Errors(kl=unit * undecided / 2, bands=bands, peak=4 * unit, gap=4 * unit)]
+
+    # With lossy weights that the reference cannot hold, the only yardstick is the candidate's own forward pass.
+    forward = rung.block("forward")
+    if rung.weights == "unknown" and forward is not None and forward.error is not None:
+        floors.append(forward.error.averaged(len(unit)))
+    return Errors.largest(floors), unit
+
+
+def _decoding(evidence: Evidence, block: Block, gap_floor: Array, unit: Array) -> dict[str, Array]:
+    reference, tokens = block.reference, np.array([token for item in block.items for token in item.targets])
+    with np.errstate(invalid="ignore"):
+        behind = reference.top_logits[:, 0].astype(float) - reference.target_logits
+    columns = {"token": tokens, "expected": reference.top_ids[:, 0], "behind": behind}
+    if all(item.logprobs is not None for item in block.items):
+        reported = np.zeros(len(tokens))
+        reported[tokens != ANY_STOP] = [value for item in block.items for value in item.logprobs or []]
+        error = np.where(tokens == ANY_STOP, 0.0, reported + behind + reference.log_total)
+        # An error in a token's log-probability is an error in its gaps to the others, weighted by their share.
+        floor = gap_floor + evidence.thresholds.normalising_error**2 + unit
+        columns |= {
+            "reported": reported,
+            "logprob": np.nan_to_num(error, posinf=0, neginf=0) ** 2,
+            "logprob_floor": floor,
+        }
+    return columns
+
+
+def _after_router_ties(evidence: Evidence, rung: Rung, table: pd.DataFrame) -> Array:
+    """In float32 the floor rarely holds a change of expert, so one that begins at a tie is set aside with its wake.
+
+    In 16 bits the stock path changes experts as often as the candidate does, and the floor covers it.
+    """
+    nothing = np.zeros(len(table), bool)
+    if rung.precision != "float32" or not {"router_tie", "logits"} <= set(table):
+        return nothing
+    jumped = table["logits"] > (JUMP * evidence.thresholds.ratio["float32"]) ** 2 * table["logits_floor"]
+    since = jumped.groupby(table["item"]).cummax()
+    first = since & (since.groupby(table["item"]).cumsum() == 1)
+    tied = table.loc[first & table["router_tie"], "item"]
+    if len(tied) > evidence.thresholds.most_router_ties * table["item"].nunique():
+        return nothing
+    return (since & table["item"].isin(tied)).to_numpy()

@@ -1,0 +1,160 @@
+"""A verdict, with the tables behind it."""
+
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from scipy import stats
+
+from parity_lib.checks.answers import by_type
+from parity_lib.checks.rung import NAMES, RungAnalysis
+from parity_lib.checks.ties import CONTEXT_TOKENS
+from parity_lib.checks.verdicts import EXIT_CODES, Check, Verdict, passes
+from parity_lib.evidence.records import Evidence
+
+VERDICT_FORMAT = "parity-verdict/1"
+
+
+@dataclass(repr=False)
+class Result:
+    evidence: Evidence
+    verdict: Verdict
+    sentence: str
+    checks: list[Check]
+    notes: list[str]
+    """What was not checked, and what a reader should know beside the verdict."""
+    rungs: list[RungAnalysis]
+    causes: list[str] = field(default_factory=list)
+
+    @property
+    def passed(self) -> bool:
+        return passes(self.verdict)
+
+    @property
+    def exit_code(self) -> int:
+        return EXIT_CODES[self.verdict]
+
+    def __bool__(self) -> bool:
+        """So that `assert check(...)` cannot pass a result that does not."""
+        return self.passed
+
+    def __repr__(self) -> str:
+        return f"{self.verdict}: {self.sentence}"
+
+    def _repr_html_(self) -> str:
+        from parity_lib.report.pages import verdict_html
+
+        return verdict_html(self)
+
+    def to_frame(self) -> pd.DataFrame:
+        """The checks."""
+        return pd.DataFrame(map(asdict, self.checks))
+
+    def to_dict(self) -> dict[str, Any]:
+        """The contents of verdict.json."""
+        return {
+            "format": VERDICT_FORMAT,
+            "verdict": self.verdict,
+            "sentence": self.sentence,
+            "checks": [asdict(check) for check in self.checks],
+            "causes": self.causes,
+            "notes": self.notes,
+            "parameters": self.evidence.parameters,
+        }
+
+    def _stack(self, tables: str) -> pd.DataFrame:
+        parts = [
+            table.assign(precision=rung.precision, path=NAMES[mode])[["precision", "path", *table]]
+            for rung in self.rungs
+            for mode, table in getattr(rung, tables).items()
+            if len(table)
+        ]
+        return pd.concat(parts, ignore_index=True) if parts else pd.DataFrame()
+
+    def positions(self) -> pd.DataFrame:
+        """Every scored position. `kl`, `logits`, `peak` and `gap` are squared errors, each beside its `_floor`."""
+        return self._stack("positions")
+
+    def slices(self) -> pd.DataFrame:
+        """Every slice's error as a multiple of the floor, with its bounds and its verdict."""
+        return self._stack("slices")
+
+    def forks(self) -> pd.DataFrame:
+        """Every generated token that the reference would not have chosen, the widest gap first."""
+        forks = self._stack("forks")
+        return forks.sort_values("gap", ascending=False, ignore_index=True) if len(forks) else forks
+
+    def answers(self) -> pd.DataFrame:
+        """Every question, with each option's probability under each path."""
+        parts = [rung.answers.assign(precision=rung.precision) for rung in self.rungs if len(rung.answers)]
+        if not parts:
+            return pd.DataFrame()
+        table = (
+            pd.concat(parts, ignore_index=True)
+            .drop(columns="options")
+            .rename(columns={"kind": "type", "choices": "options"})
+        )
+        paths = [column for column in table if column.startswith("p_") or "_vs_" in column]
+        return table[["precision", "case", "type", "question", "options", *paths, "gap", "flip"]]
+
+    def answers_by_type(self) -> pd.DataFrame:
+        parts = {rung.precision: by_type(rung.answers) for rung in self.rungs if len(rung.answers)}
+        return pd.concat(parts, names=["precision"]).reset_index(0).reset_index(drop=True) if parts else pd.DataFrame()
+
+    def flips(self) -> pd.DataFrame:
+        """The questions whose answer changed, the widest gap first."""
+        rows = [
+            {
+                "precision": rung.precision,
+                "case": row.case,
+                "question": row.question,
+                "candidate": row.choices[row.candidate_answer],
+                "reference": row.choices[row.reference_answer],
+                "gap": row.gap,
+                "tie up to": row.allowed,
+                "verdict": row.flip,
+            }
+            for rung in self.rungs
+            for row in rung.answers.itertuples()
+            if row.flip
+        ]
+        return pd.DataFrame(sorted(rows, key=lambda row: -row["gap"]))
+
+    def worst_cases(self, count: int = 3) -> pd.DataFrame:
+        """At each precision, the cases furthest above their floor in the forward pass, at their worst position."""
+        rows = []
+        for rung in self.rungs:
+            block = rung.rung.block("forward")
+            if block is None or block.candidate is None:
+                continue
+            table, words = rung.positions["forward"], self.evidence.words
+            sums = table.groupby("item")[["logits", "logits_floor"]].sum()
+            for item, ratio in np.sqrt(sums["logits"] / sums["logits_floor"]).nlargest(count).items():
+                row = table.loc[table["item"] == item, "kl"].idxmax()
+                case, position = self.evidence.inputs.cases[item], table.at[row, "position"]
+                end = len(case.ids) if self.evidence.inputs.task == "classifier" else position + 1
+                rows.append(
+                    {
+                        "precision": rung.precision,
+                        "case": case.id,
+                        "times the floor": ratio,
+                        "position": position,
+                        "KL there": table.at[row, "kl"],
+                        "after": "".join(case.pieces[:end][-2 * CONTEXT_TOKENS :]),
+                        "candidate": words.get(block.candidate.top_ids[row, 0], ""),
+                        "reference": words.get(block.reference.top_ids[row, 0], ""),
+                    }
+                )
+        return pd.DataFrame(rows)
+
+    def latency(self) -> pd.DataFrame:
+        """Median seconds, and the candidate's time over the stock path's with a 95% interval from the paired turns."""
+        rows = []
+        for timing in self.evidence.timings:
+            logs = np.log(np.divide(timing.candidate, timing.stock))
+            margin = stats.t.ppf(0.975, len(logs) - 1) * stats.sem(logs)
+            ratio, low, high = np.exp(logs.mean() + np.array([0, -margin, margin]))
+            seconds = {"stock": np.median(timing.stock), "candidate": np.median(timing.candidate)}
+            rows.append({"work": timing.work, **seconds, "ratio": ratio, "low": low, "high": high})
+        return pd.DataFrame(rows)

@@ -1,0 +1,180 @@
+"""The checks at one precision: the forward pass, the answers to questions, and decoding alone and in batches."""
+
+from functools import cached_property
+
+import numpy as np
+import pandas as pd
+
+from parity_lib.checks.answers import answers
+from parity_lib.checks.identity import same_bits
+from parity_lib.checks.positions import positions
+from parity_lib.checks.slices import Standard, objection, overall, slice_ratios, worst_floors
+from parity_lib.checks.ties import forks, measure_ties
+from parity_lib.checks.verdicts import SEVERITY, Check, Verdict, count, figure
+from parity_lib.evidence.records import Block, Evidence, Mode, Rung
+
+NAMES: dict[Mode, str] = {"forward": "forward pass", "alone": "decoding alone", "batch": "decoding in a batch"}
+
+Finding = tuple[Verdict, str]
+
+
+class RungAnalysis:
+    """The tables that the checks of one rung are read from."""
+
+    def __init__(self, evidence: Evidence, rung: Rung) -> None:
+        self.evidence, self.rung, self.precision = evidence, rung, rung.precision
+        self.thresholds = thresholds = evidence.thresholds
+        self.lossy = rung.weights == "unknown"
+        self.limit = thresholds.lossy_ratio if self.lossy else thresholds.ratio[rung.precision]
+        self.positions = {block.mode: positions(evidence, rung, block) for block in rung.blocks}
+        self.ties = measure_ties(evidence, rung, list(self.positions.values()))
+        forward = rung.block("forward")
+        self.answers = answers(evidence, forward, self.positions["forward"], self.ties) if forward else pd.DataFrame()
+        floors = worst_floors([table for table in (*self.positions.values(), self.answers) if len(table)])
+        self.standard = Standard(self.limit, thresholds, floors, forgives_one=rung.precision != "float32" or self.lossy)
+        self.slices = {
+            mode: slice_ratios(table, mode, self.standard, prove=not self.lossy)
+            for mode, table in self.positions.items()
+        }
+        self.forks = {
+            block.mode: forks(evidence, block, self.positions[block.mode], self.ties)
+            for block in rung.blocks
+            if block.mode != "forward"
+        }
+
+    def ratio(self, metric: str = "logits") -> float | None:
+        """The error over all positions as a multiple of the floor, from the first pass that has this metric."""
+        rows = (overall(slices, metric) for slices in self.slices.values())
+        return next((float(row["ratio"]) for row in rows if row is not None), None)
+
+    @cached_property
+    def checks(self) -> list[Check]:
+        checks = []
+        for block in self.rung.blocks:
+            checks.append(self._check(NAMES[block.mode], block, self._findings(block), self._summary(block)))
+            if block.mode == "forward" and len(self.answers):
+                checks.append(self._check("answers", block, self._answer_findings(), self._answer_summary()))
+        return checks
+
+    def _check(self, name: str, block: Block, findings: list[Finding | None], summary: str) -> Check:
+        """Faults come before doubts. Bit-for-bit equality needs no statistics, so it overrules only the doubts."""
+        name, broken = f"{name} ({self.precision})", self._not_finite(block)
+        found = sorted(filter(None, findings), key=lambda finding: -SEVERITY.index(finding[0]))
+        faultless = broken is None and not any(verdict == "different" for verdict, _ in found)
+        enough = not self._too_few_tokens(block, unless_scored=True)
+        if faultless and enough and same_bits(block, self.evidence.inputs.stop_ids):
+            what = "logits" if block.candidate is not None else "tokens"
+            return Check(name, "identical", f"its {what} equal the stock path's bit for bit; {summary}")
+        return Check(name, *(broken or (found[0] if found else ("equivalent", summary))))
+
+    def _not_finite(self, block: Block) -> Finding | None:
+        table, reference = self.positions[block.mode], block.reference
+        for item in block.items:
+            if item.missing_rows:
+                case = self.evidence.inputs.cases[item.case]
+                rows = len(case.ids) - item.missing_rows
+                return "different", f'it gave {rows} rows of logits for the {len(case.ids)} tokens of case "{case.id}"'
+        bad = ~np.isfinite(table["reported"].to_numpy()) if "reported" in table else np.zeros(len(table), bool)
+        if block.candidate is not None:
+            bad |= (block.candidate.nonfinite > reference.nonfinite) | ~block.candidate.usable
+        if (bad := bad & reference.usable).any():
+            first = table[bad].iloc[0]
+            too = "; the stock path is not finite either, so the model does not fit this dtype"
+            return "different", (
+                f"NaN or infinity at {count(bad.sum(), 'position')} where the reference has none, first at position "
+                f'{first["position"]} of case "{first["case"]}"{"" if block.stock_finite else too}'
+            )
+        if not reference.usable.all():
+            return "inconclusive", "the float32 reference itself gives NaN or infinity; mend the checkpoint first"
+        if not block.stock_finite:
+            return (
+                "inconclusive",
+                f"the stock path is not finite in {self.precision}, so there is no floor; try a wider dtype",
+            )
+        return None
+
+    def _findings(self, block: Block) -> list[Finding | None]:
+        findings = [objection(self.slices[block.mode], self.limit)]
+        if block.mode != "forward":
+            findings += [self._overrun(block), self._defect(self.forks[block.mode], len(self.positions[block.mode]))]
+        return [self._too_few_cases(block), self._too_few_tokens(block), *findings]
+
+    def _too_few_cases(self, block: Block) -> Finding | None:
+        groups, needed = self.positions[block.mode]["group"].nunique(), self.thresholds.fewest_cases
+        if groups >= needed:
+            return None
+        return (
+            "inconclusive",
+            f"only {count(groups, 'independent case')}; a verdict of equivalent needs {needed}, so add cases",
+        )
+
+    def _too_few_tokens(self, block: Block, unless_scored: bool = False) -> Finding | None:
+        table, scored = self.positions[block.mode], "forward" in self.positions
+        needed = self.thresholds.fewest_tokens if scored else self.thresholds.fewest_tokens_alone
+        if "logits" in table or "logprob" in table or len(table) >= needed or (scored and unless_scored):
+            return None
+        return "inconclusive", (
+            f"it showed {count(len(table), 'token')} and no logits, and tokens alone must number {needed}; "
+            "raise max_tokens, or return logprobs or logits in each Generation"
+        )
+
+    def _overrun(self, block: Block) -> Finding | None:
+        cases = [self.evidence.inputs.cases[item.case].id for item in block.items if item.ending == "overrun"]
+        if not cases:
+            return None
+        return (
+            "different",
+            f'it went on past a stop token or max_tokens in {count(len(cases), "case")}, first "{cases[0]}"',
+        )
+
+    def _defect(self, forked: pd.DataFrame, tokens: int) -> Finding | None:
+        defects = forked[forked["verdict"] == "defect"]
+        # With lossy weights and no logits there is nothing to measure a tie by; the budget check says so.
+        if defects.empty or (self.lossy and "forward" not in self.positions):
+            return None
+        widest = defects.loc[defects["gap"].fillna(np.inf).idxmax()]
+        return "different", (
+            f"{len(defects)} of {count(tokens, 'token')} are defects: at step {widest['step']} of case "
+            f'"{widest["case"]}" the reference puts the chosen token {figure(widest["gap"])} nats behind its own, '
+            f"and a tie is at most {figure(widest['tie up to'])}"
+        )
+
+    def _summary(self, block: Block) -> str:
+        table, slices = self.positions[block.mode], self.slices[block.mode]
+        cases = count(table["group"].nunique(), "independent case")
+        if block.mode == "forward":
+            parts = [f"{count(len(table), 'position')} in {cases}"]
+        else:
+            ties = len(self.forks[block.mode])
+            parts = [f"{count(len(table), 'token')} in {cases}, {count(ties, 'near-tie') if ties else 'no fork'}"]
+        if (row := overall(slices, "logits")) is not None:
+            scale = "its own mean, and no slice stands out" if self.lossy else "the floor"
+            bound = "" if self.lossy else f" (at most {figure(row['high'])}; the limit is {figure(self.limit)})"
+            parts.append(f"the logit error is {figure(row['ratio'])} times {scale}{bound}")
+        elif (row := overall(slices, "logprob")) is not None:
+            parts.append(f"its log-probabilities are off by {figure(row['ratio'])} times the floor")
+        else:
+            parts.append(f"on tokens alone, a fault that changes under {3 / len(table):.1%} of them could hide")
+        if table["excused"].any():
+            parts.append(f"{count(table['excused'].sum(), 'position')} set aside after a tie in a router")
+        return "; ".join(parts)
+
+    def _answer_findings(self) -> list[Finding | None]:
+        found = objection(slice_ratios(self.answers, "forward", self.standard, prove=False), self.limit)
+        defects = self.answers[self.answers["flip"] == "defect"]
+        if defects.empty:
+            return [found]
+        widest = defects.loc[defects["gap"].fillna(np.inf).idxmax()]
+        reason = (
+            f"{len(defects)} of {count(len(self.answers), 'answer')} changed by more than a tie: in case "
+            f'"{widest["case"]}" the reference puts the chosen option {figure(widest["gap"])} nats behind its own, '
+            f"and a tie is at most {figure(widest['allowed'])}"
+        )
+        return [("different", reason), found]
+
+    def _answer_summary(self) -> str:
+        flips = int((self.answers["flip"] != "").sum())
+        same = f"{len(self.answers) - flips} of {count(len(self.answers), 'answer')} are the reference's"
+        moved = figure(self.answers["candidate_vs_reference"].max())
+        same += f", with {count(flips, 'near-tie')}" if flips else ""
+        return f"{same}; no probability moved by more than {moved}"

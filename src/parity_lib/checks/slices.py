@@ -1,0 +1,144 @@
+"""The error as a multiple of the floor, over all positions and in each region where a fault might live alone."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from parity_lib.checks.intervals import ratio_intervals
+from parity_lib.checks.verdicts import Verdict, count, figure
+from parity_lib.evidence.records import Mode
+from parity_lib.evidence.trace import BANDS
+from parity_lib.thresholds import Thresholds
+
+METRICS = {
+    "logits": "logit error",
+    "kl": "KL error",
+    "peak": "largest logit error",
+    "logprob": "error of the reported log-probabilities",
+    "options": "error of the options' logits",
+}
+OVERALL = "over all positions"
+ONE_POSITION = "position"
+COLUMNS = ["facet", "slice", "metric", "ratio", "low", "high", "positions", "cases", "verdict"]
+
+
+@dataclass(frozen=True)
+class Standard:
+    """What the slices of one rung are held to."""
+
+    limit: float
+    thresholds: Thresholds
+    worst_floors: pd.Series
+    """The largest weighted floor of any position in the rung, by column."""
+    forgives_one: bool
+    """In 16 bits rounding alone can wreck a position, so the worst one is no proof of a fault."""
+
+
+def worst_floors(tables: list[pd.DataFrame]) -> pd.Series:
+    return pd.concat([table.filter(like="_floor").mul(table["weight"], axis=0) for table in tables]).max()
+
+
+def slice_ratios(table: pd.DataFrame, mode: Mode, standard: Standard, prove: bool) -> pd.DataFrame:
+    """A verdict for each slice of a table of positions.
+
+    Any slice can show a difference. If `prove`, each broad one must also show equivalence; a narrow one has too
+    little data for that, and is inconclusive only where its estimate is over the limit.
+    """
+    table, limit, thresholds = table[~table["excused"]], standard.limit, standard.thresholds
+    metrics = [metric for metric in METRICS if metric in table]
+    tests = [(facet, labels, metric) for facet, labels in _facets(table, mode).items() for metric in metrics]
+    tests += [
+        ("vocabulary", f"in quarter {band + 1} of the vocabulary", f"band{band}")
+        for band in range(BANDS)
+        if f"band{band}" in table
+    ]
+    parts = []
+    for facet, labels, metric in tests:
+        error, floor = table[metric] * table["weight"], table[f"{metric}_floor"] * table["weight"]
+        proof = error.mask((error.index == error.idxmax()) & standard.forgives_one, np.minimum(error, floor))
+        rows = pd.DataFrame({"label": labels, "group": table["group"], "error": error, "floor": floor, "proof": proof})
+        ratios = ratio_intervals(
+            rows, standard.worst_floors[f"{metric}_floor"], thresholds.false_alarm / len(tests), thresholds
+        )
+        ratios = ratios.nlargest(1, "low") if facet == ONE_POSITION else ratios
+        parts.append(
+            ratios.rename_axis("slice")
+            .reset_index()
+            .assign(facet=facet, metric=metric if metric in METRICS else "logits")
+        )
+    if not parts:
+        return pd.DataFrame(columns=COLUMNS)
+
+    slices = pd.concat(parts, ignore_index=True)
+    broad = (slices["cases"] >= thresholds.fewest_cases) & (slices["freedom"] >= thresholds.broad_freedom)
+    required = prove & (broad | ((slices["facet"] == "all") & (slices["metric"] == "logits")))
+    doubtful = (required & (slices["high"] >= limit)) | (
+        (slices["facet"] != ONE_POSITION) & (slices["lenient"] > limit)
+    )
+    slices["verdict"] = np.select([slices["low"] > limit, doubtful], ["different", "inconclusive"], "equivalent")
+    return slices[COLUMNS]
+
+
+def _facets(table: pd.DataFrame, mode: Mode) -> dict[str, Any]:
+    facets = {
+        "all": OVERALL,
+        "positions": table["position"].map(_position_band),
+        "kind": "in " + table["kind"] + " cases",
+        "case": 'in case "' + table["case"] + '"',
+        ONE_POSITION: "at position " + table["position"].astype(str) + ' of case "' + table["case"] + '"',
+    }
+    if "question" in table:
+        facets["question"] = 'for the question "' + table["question"] + '"'
+    if mode != "forward":
+        facets["step"] = np.where(table["step"] == 0, "at the first generated token", "after the first generated token")
+    if mode == "batch":
+        facets["batch row"] = "in row " + table["batch_row"].astype(str) + " of a batch"
+    return {facet: labels for facet, labels in facets.items() if facet == "all" or len(set(labels)) > 1}
+
+
+def _position_band(position: int) -> str:
+    start = 0 if position < 16 else 16 if position < 64 else 1 << (position.bit_length() - 1)
+    return f"at positions {start} to {max(16, 4 * start if start == 16 else 2 * start) - 1}"
+
+
+def overall(slices: pd.DataFrame, metric: str) -> Any:
+    """The row of one metric over all positions, or None if it was not measured."""
+    rows = slices[(slices["facet"] == "all") & (slices["metric"] == metric)]
+    return rows.iloc[0] if len(rows) else None
+
+
+def objection(slices: pd.DataFrame, limit: float) -> tuple[Verdict, str] | None:
+    """The worst that the slices show, in words; None if they show nothing amiss."""
+    different = slices[slices["verdict"] == "different"]
+    if len(different):
+        everywhere, worst = different[different["facet"] == "all"], _plainest(different)
+        if len(everywhere) == 0:
+            return "different", f"{_words(worst)}; the limit is {figure(limit)}"
+        first = everywhere.iloc[0]
+        local = different[
+            (different["metric"] == first["metric"]) & different["facet"].isin(["positions", "batch row", "vocabulary"])
+        ]
+        peak = local.loc[local["ratio"].idxmax()] if len(local) else first
+        there = f", and {figure(peak['ratio'])} times {peak['slice']}" if peak["ratio"] > 1.5 * first["ratio"] else ""
+        return "different", f"{_words(first)}{there}; the limit is {figure(limit)}"
+    doubtful = slices[slices["verdict"] == "inconclusive"]
+    if len(doubtful):
+        row = doubtful.loc[doubtful["ratio"].idxmax()]
+        return "inconclusive", (
+            f"{_words(row)}, and {count(row['cases'], 'case')} cannot tell that from the limit of {figure(limit)} "
+            f"(it lies between {figure(row['low'])} and {figure(row['high'])}); more cases of that kind would settle it"
+        )
+    return None
+
+
+def _plainest(slices: pd.DataFrame) -> Any:
+    """The strongest finding; a single position only if nothing wider shows it."""
+    wider = slices[slices["facet"] != ONE_POSITION]
+    slices = wider if len(wider) else slices
+    return slices.loc[slices["low"].idxmax()]
+
+
+def _words(row: Any) -> str:
+    return f"the {METRICS[row['metric']]} is {figure(row['ratio'])} times the floor {row['slice']}"

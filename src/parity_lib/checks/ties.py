@@ -1,0 +1,65 @@
+"""Where the candidate chose another token or option than the reference: a near-tie, or a defect?"""
+
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+
+from parity_lib.arrays import Array
+from parity_lib.evidence.records import Block, Evidence, Rung
+from parity_lib.evidence.trace import ANY_STOP
+
+CONTEXT_TOKENS = 12
+
+
+@dataclass(frozen=True)
+class Ties:
+    """The widest gap between two logits that rounding can overturn."""
+
+    usual: float
+    at_router_tie: float
+    limit: float
+
+    def allowed(self, table: pd.DataFrame) -> Array:
+        """For each position. It is wider where the floor itself is far off."""
+        anywhere = np.where(table.get("router_tie", False), self.at_router_tie, self.usual)
+        return np.maximum(anywhere, self.limit * np.sqrt(table["gap_floor"].to_numpy()))
+
+    def label(self, behind: Array, table: pd.DataFrame) -> Array:
+        """`behind` is how far the reference puts the candidate's choice behind its own."""
+        return np.where((behind <= self.allowed(table)) | table["excused"], "near-tie", "defect")
+
+
+def measure_ties(evidence: Evidence, rung: Rung, tables: list[pd.DataFrame]) -> Ties:
+    errors = np.concatenate([table["gap_floor"] for table in tables])
+    forward = rung.block("forward")
+    if rung.weights == "unknown" and forward is not None and forward.error is not None:
+        errors = np.maximum(forward.error.gap, errors.mean())
+    limit = evidence.thresholds.ratio[rung.precision]
+    usual = limit * float(np.sqrt(np.quantile(errors, evidence.thresholds.tie_quantile)))
+    return Ties(usual, limit * float(np.sqrt(errors.max())), limit)
+
+
+def forks(evidence: Evidence, block: Block, table: pd.DataFrame, ties: Ties) -> pd.DataFrame:
+    """Each generated token that is not the reference's first choice after the same text."""
+    silent_stop = table["token"] == ANY_STOP
+    forked = table[np.where(silent_stop, table["behind"] > 0, table["token"] != table["expected"])]
+    rows = []
+    for fork in forked.assign(allowed=ties.allowed(forked), verdict=ties.label(forked["behind"], forked)).itertuples():
+        item = block.items[fork.item]
+        before = [*evidence.inputs.cases[item.case].pieces, *item.pieces[: fork.step]]
+        rows.append(
+            {
+                "case": fork.case,
+                "step": fork.step,
+                "after": "".join(before[-CONTEXT_TOKENS:]),
+                "candidate": "(stops)" if fork.token == ANY_STOP else item.pieces[fork.step],
+                "reference": evidence.words.get(fork.expected, f"<{fork.expected}>"),
+                "gap": fork.behind,
+                "tie up to": fork.allowed,
+                "verdict": fork.verdict,
+            }
+        )
+    return pd.DataFrame(
+        rows, columns=["case", "step", "after", "candidate", "reference", "gap", "tie up to", "verdict"]
+    )

@@ -1,0 +1,122 @@
+"""The `parity` command. Each subcommand imports what it needs, so that `--help` answers at once."""
+
+import argparse
+import shutil
+import signal
+import sys
+import traceback
+from collections.abc import Sequence
+from pathlib import Path
+
+COULD_NOT_RUN = 2
+RECORD_OPTIONS = ("dtype", "device", "workload", "limit", "max_tokens", "seed", "trust_remote_code")
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="parity",
+        description="Show whether a faster inference path gives the same answers as its reference.",
+        epilog="Exit status: 0 identical or equivalent, 1 different, 2 could not run, 3 inconclusive.",
+    )
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    run = commands.add_parser("run", help="execute a notebook and write its report", allow_abbrev=False)
+    run.add_argument("notebook", metavar="NAME", help="a shipped notebook (torch, mlx), or a path to your own")
+    run.add_argument(
+        "-p", dest="parameters", nargs=2, action="append", default=[], metavar=("KEY", "VALUE"), help="set a parameter"
+    )
+    run.add_argument("--out", metavar="DIR", help="the report's folder (default: outputs/NAME)")
+    run.set_defaults(command=_run)
+
+    record = commands.add_parser("record", help="record one engine, to be judged elsewhere", allow_abbrev=False)
+    record.add_argument("engine", metavar="ENGINE", help="torch, mlx, or file.py:function")
+    record.add_argument("--model", required=True, help="a hub name or a folder")
+    record.add_argument("--out", required=True, metavar="DIR", help="the recording's folder")
+    for name in RECORD_OPTIONS[:-1]:
+        record.add_argument(f"--{name.replace('_', '-')}", help="as the notebooks' parameter")
+    record.add_argument(
+        "--trust-remote-code", action="store_const", const=True, help="let the model run code of its own"
+    )
+    record.add_argument(
+        "-p",
+        dest="parameters",
+        nargs=2,
+        action="append",
+        default=[],
+        metavar=("KEY", "VALUE"),
+        help="any of the above, by name",
+    )
+    record.set_defaults(command=_record)
+
+    new = commands.add_parser("new", help="copy a shipped notebook to edit")
+    new.add_argument("notebook", metavar="NAME", help="torch or mlx")
+    new.add_argument("path", nargs="?", type=Path, metavar="PATH", help="where to put it (default: NAME.ipynb)")
+    new.set_defaults(command=_new)
+
+    doctor = commands.add_parser("doctor", help="list the engines and devices that work here")
+    doctor.set_defaults(command=_doctor)
+    return parser
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    options = build_parser().parse_args(arguments)
+    from parity_lib.errors import ParityError
+
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        return options.command(options)
+    except (ParityError, OSError) as error:
+        print(f"parity: {error}", file=sys.stderr)
+    except KeyboardInterrupt:
+        print("parity: interrupted; nothing was written", file=sys.stderr)
+    except Exception:  # Python's own status for this would be 1, which means `different`
+        traceback.print_exc()
+    return COULD_NOT_RUN
+
+
+def _run(options: argparse.Namespace) -> int:
+    from parity_lib.checks.verdicts import EXIT_CODES
+    from parity_lib.report.folder import HTML_FILE
+    from parity_lib.report.runner import run_notebook
+
+    parameters = dict(options.parameters) | ({} if options.out is None else {"out": options.out})
+    verdict, folder = run_notebook(options.notebook, parameters)
+    print(f"{verdict['verdict']}: {verdict['sentence']}\nreport: {folder / HTML_FILE}")
+    return EXIT_CODES[verdict["verdict"]]
+
+
+def _record(options: argparse.Namespace) -> int:
+    from parity_lib.api import record_to
+    from parity_lib.settings import refuse_unknown
+
+    flags = {name: getattr(options, name) for name in RECORD_OPTIONS}
+    refuse_unknown(dict(options.parameters), flags)
+    given = dict(options.parameters) | {name: value for name, value in flags.items() if value is not None}
+    recording = record_to(options.out, candidate=options.engine, model=options.model, **given)
+    print("\n".join([repr(recording), *recording.notes, f"recording: {options.out}"]))
+    return 0
+
+
+def _new(options: argparse.Namespace) -> int:
+    from parity_lib.errors import ParityError
+    from parity_lib.report.notebooks import find_notebook
+
+    source = find_notebook(options.notebook)
+    target = options.path or Path()
+    target = (
+        target / source.name if target.is_dir() else target.with_name(f"{target.name.removesuffix('.ipynb')}.ipynb")
+    )
+    if target.exists():
+        raise ParityError(f'"{target}" exists already; give another path')
+    target.parent.mkdir(parents=True, exist_ok=True)
+    shutil.copyfile(source, target)
+    print(f"{target}\nEdit it in JupyterLab, then: parity run {target}")
+    return 0
+
+
+def _doctor(_: argparse.Namespace) -> int:
+    from parity_lib.doctor import examine
+
+    for name, finding in examine():
+        print(f"{name:<12}{finding}", flush=True)
+    return 0

@@ -1,0 +1,1 @@
+"""The steps that run engines and gather evidence: tokenize, record, measure, and time."""

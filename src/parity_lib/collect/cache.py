@@ -1,0 +1,110 @@
+"""Scores on disk: a scratch folder for one run, and a cache of the built-in reference's across runs."""
+
+import fcntl
+import os
+import shutil
+import tempfile
+import time
+import weakref
+from contextlib import suppress
+from pathlib import Path
+
+import platformdirs
+from safetensors import SafetensorError
+
+from parity_lib.errors import ParityError
+from parity_lib.evidence.scores import Scores
+
+DEFAULT_GIGABYTES = "8"
+GRACE_SECONDS = 60
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("PARITY_CACHE") or platformdirs.user_cache_dir("parity")).expanduser().resolve()
+
+
+def cache_cap() -> float:
+    """In bytes."""
+    value = os.environ.get("PARITY_CACHE_GB") or DEFAULT_GIGABYTES
+    try:
+        return float(value) * 1e9
+    except ValueError:
+        raise ParityError(f'PARITY_CACHE_GB is "{value}"; give a number of gigabytes') from None
+
+
+class Scratch:
+    """A folder that lives as long as this object. It lies beside the cache, so that files pass between them by link."""
+
+    def __init__(self, needs: float = 0) -> None:
+        parent = _private(cache_folder() / "scratch")
+        _sweep(parent)
+        if needs > (free := shutil.disk_usage(parent).free):
+            raise ParityError(
+                f"the logits of this workload need {needs / 1e9:.1f} GB of disk while it runs, and {free / 1e9:.1f} GB "
+                "is free; lower limit, or point PARITY_CACHE at a larger disk"
+            )
+        self.path = Path(tempfile.mkdtemp(dir=parent))
+        lock = os.open(self.path, os.O_RDONLY)
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        self.remove = weakref.finalize(self, _remove, self.path, lock)
+
+
+def _private(folder: Path) -> Path:
+    """Logits reveal the text that they came from."""
+    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    return folder
+
+
+def _remove(folder: Path, lock: int) -> None:
+    shutil.rmtree(folder, ignore_errors=True)
+    os.close(lock)
+
+
+def _sweep(parent: Path) -> None:
+    """Remove what killed runs left behind. A living run holds the lock on its folder."""
+    for folder in parent.iterdir():
+        with suppress(OSError):
+            if time.time() - folder.stat().st_mtime < GRACE_SECONDS:
+                continue
+            lock = os.open(folder, os.O_RDONLY)
+            try:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                shutil.rmtree(folder)
+            finally:
+                os.close(lock)
+
+
+def fetch(path: Path) -> bool:
+    """Link the cached file of this name to `path`. The link keeps it, even if another run trims the cache."""
+    cached = cache_folder() / "scores" / path.name
+    try:
+        os.link(cached, path)
+        Scores(path)
+        os.utime(cached)
+    except SafetensorError:
+        cached.unlink(missing_ok=True)
+    except OSError:
+        pass
+    else:
+        return True
+    path.unlink(missing_ok=True)
+    return False
+
+
+def keep(path: Path) -> None:
+    """Add a finished file to the cache. Where that fails, the next run computes it again."""
+    with suppress(OSError):
+        os.link(path, _private(cache_folder() / "scores") / path.name)
+
+
+def trim() -> None:
+    """Drop the files that were used longest ago, down to the cap."""
+    files = []
+    for path in (cache_folder() / "scores").glob("*"):
+        with suppress(OSError):
+            files.append((path.stat().st_mtime, path.stat().st_size, path))
+    room = cache_cap()
+    for _, size, path in sorted(files, reverse=True):
+        room -= size
+        if room < 0:
+            path.unlink(missing_ok=True)

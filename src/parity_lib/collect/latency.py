@@ -1,0 +1,45 @@
+"""Time the candidate against the stock path. This is the one step with two models in memory."""
+
+from parity_lib.collect.prepare import checkpoint_of
+from parity_lib.collect.reference import Reference
+from parity_lib.engines.base import Load
+from parity_lib.engines.host import open_session
+from parity_lib.engines.spec import parse_engine
+from parity_lib.evidence.records import Evidence, Timing
+from parity_lib.progress import track
+from parity_lib.sampling import Sampling
+from parity_lib.settings import Settings
+
+REPEATS = 5
+PREFILL_TOKENS = 32
+DECODE_PROMPT_TOKENS = 2
+DECODE_TOKENS = 6
+
+
+def time_paths(evidence: Evidence, settings: Settings) -> list[Timing]:
+    """After a warm-up the two paths take turns, so that a busy machine slows both. Recordings cannot take turns."""
+    engine, inputs = parse_engine(settings.candidate), evidence.inputs
+    if "recording" in (engine.kind, parse_engine(settings.reference).kind):
+        return []
+    reference = Reference(settings, inputs)
+    request = Load(engine, checkpoint_of(settings, "candidate"), settings.dtype, settings.device)
+    with (
+        reference.open(reference.request(evidence.rungs[0].precision)) as (stock, stock_loaded),
+        open_session(engine, "candidate") as candidate,
+    ):
+        loaded = candidate.load(request, inputs)
+        ids = min((case.ids for case in inputs.cases), key=lambda ids: abs(len(ids) - PREFILL_TOKENS))
+        jobs: dict[str, tuple[list[int], Sampling | None]] = {}
+        if loaded.scores:
+            jobs[f"score {len(ids)} tokens"] = (ids, None)
+        if loaded.generates and stock_loaded.generates:
+            jobs[f"decode {DECODE_TOKENS} tokens"] = (ids[:DECODE_PROMPT_TOKENS], Sampling(max_tokens=DECODE_TOKENS))
+
+        timings = [Timing(work=work, stock=[], candidate=[]) for work in jobs]
+        for repeat in track(range(1 + REPEATS), "timing"):
+            for timing in timings:
+                turns = [(stock, timing.stock), (candidate, timing.candidate)]
+                for session, seconds in turns if repeat % 2 else turns[::-1]:
+                    elapsed = session.seconds(*jobs[timing.work])
+                    seconds += [elapsed] if repeat else []
+    return timings

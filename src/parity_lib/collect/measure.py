@@ -1,0 +1,161 @@
+"""Set the candidate's recording beside the reference and the rounding floor."""
+
+from typing import Any
+
+from parity_lib.collect import cache
+from parity_lib.collect.passes import greedy, scored_items, scores_path
+from parity_lib.collect.prepare import recording_of
+from parity_lib.collect.provenance import spell
+from parity_lib.collect.record import Leftovers
+from parity_lib.collect.recorded import rung_from_recordings
+from parity_lib.collect.reference import Reference
+from parity_lib.engines.base import Weights
+from parity_lib.errors import ParityError
+from parity_lib.evidence.floor import float32_floor
+from parity_lib.evidence.inputs import Inputs
+from parity_lib.evidence.records import Block, Evidence, Recording, Run, Rung, Section, Whose
+from parity_lib.evidence.scores import Scores
+from parity_lib.evidence.trace import Errors, Trace, estimate
+from parity_lib.settings import Settings
+
+
+def measure(recording: Recording, inputs: Inputs, settings: Settings) -> Evidence:
+    """Have the reference score the very tokens that the candidate ran and generated, and measure the floor on them."""
+    _require_one_vocabulary(recording.inputs, inputs)
+    runs = recording.runs[:1] if settings.require == "identical" else recording.runs
+    notes = list(recording.notes)
+    parameters = settings.public() | recording.parameters
+    if recorded := recording_of(settings, "reference"):
+        side, words = recorded.side, recorded.words
+        parameters |= {"model": side.model, "limit": recorded.parameters["limit"]}
+        comparable = [case.ids for case in recording.inputs.cases] == [case.ids for case in inputs.cases]
+        rungs = [rung_from_recordings(run, recorded, settings) for run in runs if comparable]
+    else:
+        reference = Reference(settings, recording.inputs)
+        try:
+            rungs = [_Measurement(run, recording, reference, notes).rung() for run in runs]
+        finally:
+            reference.scratch.remove()
+            cache.trim()
+        side = reference.side
+        words = spell(reference.checkpoint, inputs, [], [block.reference for rung in rungs for block in rung.blocks])
+        if reference.checkpoint.mlx_quantized:
+            notes.append("The checkpoint exists only quantized, so the reference holds its dequantized weights.")
+    return Evidence(
+        parameters=parameters,
+        reference=side,
+        candidate=recording.side,
+        inputs=recording.inputs.model_copy(update={"disputed": inputs.disputed}),
+        mismatches=_mismatches(recording, inputs),
+        same_template=(recording.own_template or recording.inputs.fingerprints["template"])
+        == inputs.fingerprints["template"],
+        rungs=rungs,
+        words=recording.words | words,
+        notes=list(dict.fromkeys(notes)),
+    )
+
+
+def _require_one_vocabulary(candidate: Inputs, reference: Inputs) -> None:
+    def vocabulary(inputs: Inputs) -> tuple[Any, ...]:
+        return inputs.task, inputs.width, inputs.fingerprints["vocabulary"]
+
+    if vocabulary(candidate) != vocabulary(reference):
+        raise ParityError(
+            "the vocabularies do not match: the recording is of a model with other tokens or outputs than the "
+            "reference's; set model to the one that was recorded"
+        )
+
+
+def _mismatches(recording: Recording, inputs: Inputs) -> dict[str, tuple[list[int], list[int]]] | None:
+    theirs = {case.id: case.ids for case in recording.inputs.cases} | (recording.own_ids or {})
+    found = {case.id: (case.ids, theirs[case.id]) for case in inputs.cases if case.ids != theirs[case.id]}
+    return found if found or recording.own_ids is not None else None
+
+
+class _Measurement:
+    """One run of the candidate against the live reference."""
+
+    def __init__(self, run: Run, recording: Recording, reference: Reference, notes: list[str]) -> None:
+        self.run, self.recording, self.reference, self.notes = run, recording, reference, notes
+        self.settings, self.inputs = reference.settings, recording.inputs
+        self.leftovers: Leftovers | None = recording._scratch
+        self.spans = [item.span(self.inputs) for section in run.sections for item in section.items]
+
+    def rung(self) -> Rung:
+        run, reference = self.run, self.reference
+        whose, weights = self._weights()
+        stock = exact = reference.exact(self.spans, weights)
+        if run.precision == "float32":
+            reorderings = reference.reordered(self.spans, weights, exact)
+        else:
+            stock = reference.stock(self.spans, weights, run.precision, exact)
+            reorderings = []
+
+        blocks, start = [], 0
+        for section in run.sections:
+            part = slice(start, start := start + len(section.items))
+            paths = [Errors.join([scores.errors for scores in path[part]]) for path in reorderings or [stock]]
+            block = Block(
+                mode=section.mode,
+                items=section.items,
+                reference=Trace.join([scores.trace for scores in exact[part]]),
+                floor=float32_floor(*paths) if reorderings else paths[0],
+                stock_finite=all(scores.trace.usable.all() for scores in stock[part]),
+                candidate=section.trace,
+                error=self._errors(section, exact[part]),
+            )
+            if section.mode == "forward":
+                block.stock = Trace.join([scores.trace for scores in stock[part]])
+                block.stock_items = scored_items(stock[part])
+                if whose == "candidate":
+                    original = reference.exact(self.spans[part], None)
+                    block.original_option_logits = Trace.join([scores.trace for scores in original]).option_logits
+                    loss = self._errors(section, original)
+                    block.loss = None if loss is None else loss.kl
+            blocks.append(block)
+        if whose == "original":
+            self._decode_stock(blocks)
+        exactly = self.leftovers is not None
+        return Rung(
+            asked=run.asked, precision=run.precision, presumed=run.presumed, weights=whose, exact=exactly, blocks=blocks
+        )
+
+    def _weights(self) -> tuple[Whose, Weights | None]:
+        """Whose weights the reference must hold, so that what remains is the candidate's logic."""
+        run, side, checkpoint = self.run, self.recording.side, self.reference.checkpoint
+        same_files = side.fingerprints["weights"] == self.reference.identity[0]
+        if checkpoint.mlx_quantized and same_files and self.settings.budget is None:
+            return "original", None
+        if (run.quantized or self.settings.budget is not None) and self.settings.require != "identical":
+            theirs = self.leftovers.weights.get(run.asked) if self.leftovers else None
+            problem = self.reference.misfit(theirs) if theirs else "it does not show them"
+            if problem is None:
+                return "candidate", theirs
+            if self.settings.budget is not None:
+                self.notes.append(f"The reference could not hold the candidate's weights: {problem}.")
+                return "unknown", None
+        # A checkpoint that was converted to 16 bits has lost digits that running it in float32 cannot bring back.
+        climbed = run.precision == "float32" and side.stored_as == self.recording.runs[0].asked != "float32"
+        if climbed and checkpoint.storage()[0] != side.stored_as and not checkpoint.mlx_quantized:
+            return "rounded", Weights(rounded_to=side.stored_as, except_for=tuple(side.kept_in_float32))
+        return "original", None
+
+    def _errors(self, section: Section, exact: list[Scores]) -> Errors | None:
+        if section.trace is None:
+            return None
+        if self.leftovers is None:
+            return estimate(Trace.join([scores.trace for scores in exact]), section.trace)
+        paths = [scores_path(self.leftovers.folder(self.run.asked), section.mode, item.case) for item in section.items]
+        return Errors.join([Scores(path).against(scores) for path, scores in zip(paths, exact, strict=True)])
+
+    def _decode_stock(self, blocks: list[Block]) -> None:
+        """Only where `identical` is still possible is the stock path's own decoding worth its time."""
+        forward = [block for block in blocks if block.mode == "forward"]
+        possible = forward[0].items == forward[0].stock_items if forward else self.settings.require == "identical"
+        if possible and (modes := [block.mode for block in blocks if block.mode != "forward"]):
+            given = self.recording.parameters
+            decoded = self.reference.decode(
+                modes, greedy(self.inputs, given["max_tokens"], given["seed"]), self.run.precision
+            )
+            for block in blocks:
+                block.stock_items = decoded.get(block.mode, block.stock_items)

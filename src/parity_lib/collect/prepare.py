@@ -1,0 +1,51 @@
+"""Settle the cases of a run, and their token ids."""
+
+import importlib.util
+
+from parity_lib.engines.checkpoint import Checkpoint, find_checkpoint
+from parity_lib.engines.host import open_session
+from parity_lib.engines.spec import TORCH, parse_engine, require_extra
+from parity_lib.errors import ParityError
+from parity_lib.evidence.inputs import Inputs
+from parity_lib.evidence.records import Recording
+from parity_lib.evidence.storage import load_recording
+from parity_lib.settings import Settings
+from parity_lib.workloads import Workload, load_workload
+
+
+def recording_of(settings: Settings, role: str) -> Recording | None:
+    engine = parse_engine(getattr(settings, role))
+    return load_recording(engine.source) if engine.kind == "recording" else None
+
+
+def checkpoint_of(settings: Settings, role: str) -> Checkpoint:
+    name = settings.candidate_model if role == "candidate" and settings.candidate_model else settings.model
+    return find_checkpoint(name, settings.trust_remote_code)
+
+
+def choose_workload(settings: Settings) -> Workload:
+    """The workload that the settings name or, if either side is a recording, the one that it ran."""
+    candidate, reference = recording_of(settings, "candidate"), recording_of(settings, "reference")
+    if candidate and reference and candidate.workload.fingerprint != reference.workload.fingerprint:
+        raise ParityError(
+            f"the recordings ran different cases ({len(candidate.workload.cases)} of {candidate.workload.name}, "
+            f"{len(reference.workload.cases)} of {reference.workload.name}); use one workload, limit and seed for both"
+        )
+    recorded = candidate or reference
+    return recorded.workload if recorded else load_workload(settings.workload, settings.limit, settings.seed)
+
+
+def tokenize(workload: Workload, settings: Settings) -> Inputs:
+    """The reference's token ids for each case. A case that the model cannot take is refused here."""
+    for engine in (parse_engine(settings.candidate), parse_engine(settings.reference)):
+        if engine.kind in ("torch", "mlx"):
+            require_extra(engine.kind)
+    if reference := recording_of(settings, "reference"):
+        return reference.inputs
+    if importlib.util.find_spec("transformers") is None:
+        require_extra("torch")
+    candidate = recording_of(settings, "candidate")
+    given = candidate.parameters if candidate else dict(settings)
+    checkpoint = checkpoint_of(settings, "reference")
+    with open_session(TORCH, "model") as session:
+        return session.encode(workload, checkpoint, given["max_tokens"], given["seed"])

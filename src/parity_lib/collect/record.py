@@ -1,0 +1,148 @@
+"""Run the candidate: at the dtype that was asked for, and again in float32 if it can."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from parity_lib.collect.cache import Scratch
+from parity_lib.collect.passes import batches, decode_all, greedy, score_all
+from parity_lib.collect.prepare import checkpoint_of, recording_of
+from parity_lib.collect.provenance import describe_side, spell
+from parity_lib.engines.base import REORDERINGS, Load, Reordering, Weights
+from parity_lib.engines.checkpoint import Checkpoint
+from parity_lib.engines.host import open_session
+from parity_lib.engines.session import Loaded, Session
+from parity_lib.engines.spec import TORCH, parse_engine
+from parity_lib.errors import EngineError, ParityError
+from parity_lib.evidence.inputs import Inputs
+from parity_lib.evidence.records import Mode, Recording, Run
+from parity_lib.evidence.trace import Trace
+from parity_lib.precision import Precision, coarsest
+from parity_lib.privacy import scrub
+from parity_lib.settings import Settings
+from parity_lib.workloads import Workload
+
+RECORDED = ("workload", "limit", "seed", "dtype", "max_tokens")
+DECODE_MODES: tuple[Mode, ...] = ("alone", "batch")
+COPIES_OF_LOGITS = 4
+"""On disk at once, at most: the candidate's and the reference's, at two precisions."""
+
+
+@dataclass
+class Leftovers:
+    """What only a fresh recording has: its whole logits and its weights, by the dtype that was asked for."""
+
+    scratch: Scratch
+    weights: dict[Precision, Weights] = field(default_factory=dict)
+
+    def folder(self, asked: Precision) -> Path:
+        return self.scratch.path / asked
+
+
+def record(workload: Workload, inputs: Inputs, settings: Settings, portable: bool = False) -> Recording:
+    """What the candidate does with each case. A `portable` recording is for saving, and keeps no whole logits."""
+    if recorded := recording_of(settings, "candidate"):
+        return recorded
+    engine, checkpoint = parse_engine(settings.candidate), checkpoint_of(settings, "candidate")
+    with open_session(engine, "candidate") as session:
+        recorder = _Recorder(session, checkpoint, inputs, settings, portable)
+        loaded = recorder.load(settings.dtype)
+        if not (loaded.scores or (loaded.generates and batches(inputs, "alone"))):
+            raise ParityError("candidate: it has no logits(ids), and this model and workload give nothing to generate")
+        own = session.own_tokens(workload, checkpoint if settings.candidate_model else None, settings.seed)
+        runs = [recorder.run(loaded, settings.dtype)]
+        if settings.require != "identical":
+            runs = recorder.climb(runs[0], loaded)
+        reorderings = [recorder.reordered(reordering) for reordering in REORDERINGS if portable and engine == TORCH]
+    recording = Recording(
+        side=describe_side(engine, checkpoint, loaded),
+        parameters={name: settings.public()[name] for name in RECORDED} | {"workload": workload.name},
+        workload=workload,
+        inputs=inputs,
+        own_ids=own[0] if own else None,
+        own_template=own[1] if own else None,
+        runs=runs,
+        reorderings=reorderings,
+        notes=recorder.notes,
+    )
+    sections = [section for run in runs for section in run.sections]
+    items, traces = [item for section in sections for item in section.items], [section.trace for section in sections]
+    recording.words = spell(
+        checkpoint if checkpoint.has_tokenizer else checkpoint_of(settings, "reference"), inputs, items, traces
+    )
+    recording._scratch = None if portable else recorder.leftovers
+    return recording
+
+
+class _Recorder:
+    def __init__(self, session: Session, checkpoint: Checkpoint, inputs: Inputs, settings: Settings, portable: bool):
+        self.session, self.checkpoint, self.inputs, self.settings = session, checkpoint, inputs, settings
+        self.portable = portable
+        self.notes: list[str] = []
+        rows = sum(1 if inputs.classes else len(case.ids) - case.start for case in inputs.cases) * (not portable)
+        rows += sum(2 * settings.max_tokens for case in inputs.cases if case.decode)
+        self.leftovers = Leftovers(Scratch(needs=COPIES_OF_LOGITS * 4 * rows * inputs.width))
+
+    def load(self, dtype: Precision) -> Loaded:
+        engine = parse_engine(self.settings.candidate)
+        return self.session.load(Load(engine, self.checkpoint, dtype, self.settings.device), self.inputs)
+
+    def run(self, loaded: Loaded, asked: Precision) -> Run:
+        folder, label = self.leftovers.folder(asked), f"candidate in {asked}"
+        folder.mkdir()
+        sections = [score_all(self.session, self.inputs, folder, label, not self.portable)] if loaded.scores else []
+        sampling = greedy(self.inputs, self.settings.max_tokens, self.settings.seed)
+        for mode in DECODE_MODES:
+            if loaded.generates and batches(self.inputs, mode):
+                sections.append(decode_all(self.session, self.inputs, mode, sampling, folder, label))
+        lossy = loaded.quantized or self.settings.budget is not None
+        if lossy and not self.portable and (fingerprint := self.session.export_weights(folder / "weights")):
+            self.leftovers.weights[asked] = Weights(folder / "weights", fingerprint=fingerprint)
+        found = _found_precision(loaded)
+        # Float32 parameters and outputs do not rule out 16-bit arithmetic between them; the climb will tell.
+        precision = asked if found in (None, "float32") else found
+        return Run(asked=asked, precision=precision, quantized=loaded.quantized, sections=sections)
+
+    def climb(self, first: Run, loaded: Loaded) -> list[Run]:
+        """Add a float32 run to a 16-bit one, or find that the first run was the float32 one."""
+        if first.precision == "float32" or first.asked == "float32":
+            return [first]
+        if loaded.takes_dtype:
+            wide = self._load_in_float32()
+            if wide is None:
+                return [first]
+            second = self.run(wide, "float32")
+            if [section.items for section in second.sections] != [section.items for section in first.sections]:
+                return [first, second]
+            if loaded.scores:
+                self.notes.append(
+                    f"The candidate ignores dtype: its outputs are the same in {first.asked} and float32."
+                )
+        if _found_precision(loaded) not in (None, "float32"):
+            return [first]
+        as_float32 = first.model_copy(update={"precision": "float32", "presumed": loaded.parameter_precision is None})
+        return [first, as_float32] if as_float32.presumed else [as_float32]
+
+    def _load_in_float32(self) -> Loaded | None:
+        try:
+            loaded = self.load("float32")
+        except EngineError as error:
+            self.notes.append(scrub(f"The candidate could not run in float32 ({error})."))
+            return None
+        found = _found_precision(loaded)
+        if found not in (None, "float32"):
+            self.notes.append(f"Asked for float32, the candidate still ran in {found}.")
+            return None
+        return loaded
+
+    def reordered(self, reordering: Reordering) -> Trace:
+        folder = self.leftovers.scratch.path / reordering
+        self.session.load(Load(TORCH, self.checkpoint, "float32", self.settings.device, reordering), self.inputs)
+        folder.mkdir()
+        trace = score_all(self.session, self.inputs, folder, f"floor ({reordering})", keep_logits=False).trace
+        assert trace is not None
+        return trace
+
+
+def _found_precision(loaded: Loaded) -> Precision | None:
+    """A mixed path counts at its coarsest."""
+    return coarsest({precision for precision in (loaded.parameter_precision, loaded.output_precision) if precision})

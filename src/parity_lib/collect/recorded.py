@@ -1,0 +1,95 @@
+"""A recording as the reference. It cannot score new tokens, so decoding is compared up to the first fork."""
+
+from itertools import accumulate
+
+import numpy as np
+
+from parity_lib.errors import ParityError
+from parity_lib.evidence.floor import float32_floor
+from parity_lib.evidence.records import Block, Item, Recording, Run, Rung, Section, Whose
+from parity_lib.evidence.trace import ANY_STOP, Errors, Trace, estimate
+from parity_lib.precision import Precision
+from parity_lib.settings import Settings
+
+
+def rung_from_recordings(run: Run, reference: Recording, settings: Settings) -> Rung:
+    if not reference.reorderings:
+        raise ParityError(
+            f"the reference was recorded with {reference.side.engine}, and has no floor; "
+            "make it with `parity record torch`"
+        )
+    exact, stock = _run_in(reference, "float32"), _run_in(reference, run.precision)
+    exact_forward, stock_trace = _trace(exact.sections[0]), _trace(stock.sections[0])
+    if run.precision == "float32":
+        floor = float32_floor(*(estimate(exact_forward, trace) for trace in reference.reorderings))
+    else:
+        floor = estimate(exact_forward, stock_trace)
+
+    blocks = []
+    for section in run.sections:
+        if section.mode == "forward":
+            block = Block(mode="forward", items=section.items, reference=exact_forward, floor=floor, stock=stock_trace)
+            block.candidate = section.trace
+        else:
+            block = _up_to_first_fork(section, exact.sections[1], floor, reference.inputs.stop_ids)
+        block.stock_finite = bool(stock_trace.usable.all())
+        if block.candidate is not None:
+            block.error = estimate(block.reference, block.candidate)
+        if (same_mode := stock.section(section.mode)) and block.items == section.items:
+            block.stock_items = same_mode.items
+        blocks.append(block)
+    whose: Whose = "original" if settings.budget is None else "unknown"
+    return Rung(
+        asked=run.asked, precision=run.precision, presumed=run.presumed, weights=whose, exact=False, blocks=blocks
+    )
+
+
+def _run_in(reference: Recording, precision: Precision) -> Run:
+    for run in reference.runs:
+        if run.precision == precision:
+            return run
+    raise ParityError(f"the reference was not recorded in {precision}; record it again with --dtype {precision}")
+
+
+def _trace(section: Section) -> Trace:
+    assert section.trace is not None, "the torch engine always shows its logits"
+    return section.trace
+
+
+def _up_to_first_fork(section: Section, exact: Section, forward_floor: Errors, stop_ids: list[int]) -> Block:
+    items: list[Item] = []
+    own_rows: list[int] = []
+    exact_rows: list[int] = []
+    for item, start, other, other_start in zip(
+        section.items, _starts(section), exact.items, _starts(exact), strict=False
+    ):
+        pairs = list(zip(item.targets, other.tokens, strict=False))
+        steps = next((step + 1 for step, (own, theirs) in enumerate(pairs) if own != theirs), len(pairs))
+        cut = {
+            "tokens": item.tokens[:steps],
+            "pieces": item.pieces[:steps],
+            "logprobs": item.logprobs and item.logprobs[:steps],
+        }
+        ending = "complete" if item.ending == "silent" and steps < len(item.targets) else item.ending
+        items.append(item.model_copy(update=cut | {"ending": ending}))
+        own_rows += range(start, start + steps)
+        exact_rows += range(other_start, other_start + steps)
+
+    reference = _trace(exact).rows(exact_rows)
+    targets = np.array([token for item in items for token in item.targets])
+    # A token outside the reference's top ones is at most as likely as the last of them.
+    kept = np.where(
+        targets[:, None] == ANY_STOP, np.isin(reference.top_ids, stop_ids), reference.top_ids == targets[:, None]
+    )
+    chosen = np.where(kept, reference.top_logits, reference.top_logits[:, -1:]).max(axis=1)
+    return Block(
+        mode=section.mode,
+        items=items,
+        reference=reference.model_copy(update={"target_logits": chosen}),
+        floor=forward_floor.averaged(len(targets)),
+        candidate=section.trace and section.trace.rows(own_rows),
+    )
+
+
+def _starts(section: Section) -> list[int]:
+    return [0, *accumulate(len(item.targets) for item in section.items)]

@@ -1,0 +1,59 @@
+"""What to load, and what every loaded engine looks like."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from parity_lib.arrays import Array
+from parity_lib.engines.checkpoint import Checkpoint
+from parity_lib.engines.spec import EngineSpec
+from parity_lib.precision import Precision
+from parity_lib.sampling import Generation, Sampling
+
+Reordering = Literal["float64", "shifted"]
+REORDERINGS: tuple[Reordering, ...] = ("float64", "shifted")
+
+
+@dataclass(frozen=True)
+class Weights:
+    """What the torch reference holds in place of the checkpoint's own values."""
+
+    folder: Path | None = None
+    """One .npy file a tensor, as `Session.export_weights` writes them."""
+    rounded_to: Precision | None = None
+    except_for: tuple[str, ...] = ()
+    fingerprint: str = ""
+
+
+@dataclass(frozen=True)
+class Load:
+    engine: EngineSpec
+    checkpoint: Checkpoint
+    dtype: Precision
+    device: str = "auto"
+    reordering: Reordering | None = None
+    weights: Weights = Weights()
+
+
+@dataclass
+class Runner:
+    """A loaded model. What it cannot do is None."""
+
+    logits: Callable[[list[int]], Any] | None = None
+    generate: Callable[[list[list[int]], Sampling], list[Generation]] | None = None
+    weights: Callable[[], Iterator[tuple[str, Any]]] | None = None
+    """Its tensors under transformers' names, dequantized."""
+    router_margins: Callable[[], Array] | None = None
+    """After `logits`, the closest call of a router at each position."""
+    synchronize: Callable[[], None] = lambda: None
+    tokenizer: Any = None
+    precision: Precision | None = None
+    """The coarsest among its parameters."""
+    quantized: bool = False
+    takes_dtype: bool = True
+    device: str = "not stated"
+
+
+class ForeignWeightsError(Exception):
+    """Another model's tensors do not fit the reference."""

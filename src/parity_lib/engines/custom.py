@@ -1,0 +1,108 @@
+"""The user's own function as an engine."""
+
+import importlib
+import inspect
+import sys
+import types
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from parity_lib.engines.base import Load, Runner
+from parity_lib.engines.spec import EngineSpec
+from parity_lib.errors import ParityError, suggest
+
+
+def load(request: Load) -> Runner:
+    function = _function(request.engine)
+    model = request.checkpoint.name
+    model = str(request.checkpoint.folder) if model.startswith("~") else model
+    takes_dtype = _accepts(function, 2)
+    if not takes_dtype and not _accepts(function, 1):
+        raise ParityError(f"{request.engine.name} must take (model, dtype), or (model) if it has one precision")
+    returned = function(model, request.dtype) if takes_dtype else function(model)
+    thing, tokenizer = returned if isinstance(returned, tuple) and len(returned) == 2 else (returned, None)
+    runner = _adopt(thing, request.engine.name)
+    runner.takes_dtype = takes_dtype
+    runner.tokenizer = tokenizer if tokenizer is not None else getattr(thing, "tokenizer", None)
+    if not hasattr(runner.tokenizer, "apply_chat_template"):
+        runner.tokenizer = None
+    return runner
+
+
+def _accepts(function: Callable[..., Any], count: int) -> bool:
+    try:
+        inspect.signature(function).bind(*range(count))
+    except TypeError:
+        return False
+    return True
+
+
+def _function(engine: EngineSpec) -> Callable[..., Any]:
+    if callable(engine.function):
+        return engine.function
+    module = _run_file(Path(engine.source)) if engine.source.endswith(".py") else _import(engine.source)
+    function = getattr(module, engine.function, None)
+    if not callable(function):
+        own = [name for name, value in vars(module).items() if getattr(value, "__module__", None) == module.__name__]
+        hint = suggest(engine.function, own) if own else "it defines none"
+        raise ParityError(f'{engine.name}: there is no function "{engine.function}"; {hint}')
+    return function
+
+
+def _run_file(path: Path) -> types.ModuleType:
+    """From its source, never from bytecode: Python misses an edit that keeps the size and falls in the same second."""
+    sys.path.append(str(path.parent))
+    module = sys.modules["parity_user_code"] = types.ModuleType("parity_user_code")
+    module.__file__ = str(path)
+    exec(compile(path.read_bytes(), path, "exec"), vars(module))
+    return module
+
+
+def _import(name: str) -> types.ModuleType:
+    sys.path.append(str(Path.cwd()))
+    try:
+        return importlib.import_module(name)
+    except ModuleNotFoundError as error:
+        if error.name is None or not f"{name}.".startswith(f"{error.name}."):
+            raise
+        raise ParityError(
+            f'there is no module "{name}"; install it, or give the function as file.py:function'
+        ) from None
+
+
+def source_file(engine: EngineSpec) -> Path | None:
+    """The file that defines a function given by name, once it is loaded."""
+    if engine.kind != "function" or callable(engine.function):
+        return None
+    return Path(engine.source if engine.source.endswith(".py") else inspect.getfile(sys.modules[engine.source]))
+
+
+def _engine_of(thing: Any) -> Any:
+    """The engine module for a torch or MLX module. A framework that nobody imported has made no object."""
+    for framework, engine in (("torch.nn", "torch_engine"), ("mlx.nn", "mlx_engine")):
+        if framework in sys.modules and isinstance(thing, sys.modules[framework].Module):
+            return importlib.import_module(f"parity_lib.engines.{engine}")
+    return None
+
+
+def _adopt(thing: Any, name: str) -> Runner:
+    engine = _engine_of(thing)
+    offered = {
+        method: getattr(thing, method) for method in ("logits", "generate") if callable(getattr(thing, method, None))
+    }
+    is_transformers = hasattr(thing, "can_generate")
+    if engine is not None and "logits" not in offered and (is_transformers or not offered):
+        return engine.adopt(thing)
+    if not offered:
+        raise ParityError(
+            f"{name} returned a {type(thing).__name__}; it must return a transformers model, an mlx-lm model, "
+            "or an object with logits(ids) or generate(prompts, sampling)"
+        )
+    # A wrapper usually holds its model, whose parameters tell the precision and the weights.
+    held = [thing] if engine else [value for value in getattr(thing, "__dict__", {}).values() if _engine_of(value)]
+    runner = _engine_of(held[0]).describe(held[0]) if len(held) == 1 else Runner()
+    runner.logits, runner.generate = offered.get("logits"), offered.get("generate")
+    if is_transformers and engine is not None:
+        runner.generate = engine.adopt(thing).generate
+    return runner

@@ -1,0 +1,166 @@
+"""mlx-lm models: on a CPU under Linux, and on Metal on a Mac."""
+
+import contextlib
+import io
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import mlx.core as mx
+from mlx.utils import tree_flatten, tree_map_with_path
+from mlx_lm import utils
+from mlx_lm.generate import BatchGenerator, generate_step
+
+from parity_lib.engines.base import Load, Runner
+from parity_lib.engines.hardware import mlx_blas, processor
+from parity_lib.errors import ParityError
+from parity_lib.precision import coarsest
+from parity_lib.sampling import Generation, Sampling
+
+GROUP_SIZE = 64
+
+
+def load(request: Load) -> Runner:
+    checkpoint = request.checkpoint
+    if checkpoint.task != "causal":
+        raise ParityError(f'mlx-lm runs causal language models, and "{checkpoint.name}" is not one')
+    _use_device(request.device)
+    model, config = utils.load_model(checkpoint.folder, trust_remote_code=checkpoint.trust_remote_code)
+    if request.engine.bits:
+        _quantize(model, config, request.engine.bits, checkpoint.name)
+    # Cast after quantizing, so that every precision has the same integer weights.
+    _cast(model, getattr(mx, request.dtype))
+    mx.eval(model.parameters())
+    runner = adopt(model)
+    if checkpoint.has_tokenizer:
+        runner.tokenizer = utils.load_tokenizer(checkpoint.folder, {"trust_remote_code": checkpoint.trust_remote_code})
+    return runner
+
+
+def _cast(model: Any, dtype: Any) -> None:
+    """As mlx-lm's converter does it: a model may keep some tensors in float32."""
+    narrows = getattr(model, "cast_predicate", lambda _: True)
+
+    def cast(name: str, array: Any) -> Any:
+        wanted = mx.issubdtype(array.dtype, mx.floating) and (dtype == mx.float32 or narrows(name))
+        return array.astype(dtype) if wanted else array
+
+    model.update(tree_map_with_path(cast, model.parameters()))
+
+
+def working_devices() -> list[str]:
+    one, devices = mx.ones((2, 2)), {"gpu": mx.gpu, "cpu": mx.cpu}
+    working = [
+        name
+        for name, device in devices.items()
+        if mx.is_available(device) and mx.matmul(one, one, stream=device).sum() == 8
+    ]
+    slow = sys.platform == "linux" and mlx_blas() != "OpenBLAS"
+    hint = "; OpenBLAS, such as Debian's libopenblas0, makes float32 many times faster" if slow else ""
+    return [f"{name} ({_device_name(devices[name])}{hint if name == 'cpu' else ''})" for name in working]
+
+
+def _device_name(device: Any) -> str:
+    return f"{processor()}, {mlx_blas()}" if device == mx.cpu else str(mx.device_info()["device_name"])
+
+
+def _use_device(name: str) -> None:
+    if name == "cpu":
+        mx.set_default_device(mx.cpu)
+    elif name != "auto" and not mx.is_available(mx.gpu):
+        raise ParityError(f'MLX has no device "{name}" here; `parity doctor` lists the devices that work')
+
+
+def _quantize(model: Any, config: dict[str, Any], bits: int, name: str) -> None:
+    if _quantized_layers(model):
+        raise ParityError(f'"{name}" is quantized already; run it with the plain mlx engine')
+    with contextlib.redirect_stdout(io.StringIO()):
+        utils.quantize_model(model, config, GROUP_SIZE, bits)
+    if not _quantized_layers(model):
+        raise ParityError(f'no layer of "{name}" can be quantized: MLX needs widths that are multiples of {GROUP_SIZE}')
+
+
+def adopt(model: Any) -> Runner:
+    """Drive an mlx-lm model through its forward pass and through mlx-lm's two decoding loops."""
+
+    def logits(ids: list[int]) -> Any:
+        output = model(mx.array([ids]))
+        mx.eval(output)
+        return output
+
+    runner = describe(model)
+    runner.logits = logits
+    runner.generate = lambda prompts, sampling: (
+        [_generate_alone(model, prompts[0], sampling)]
+        if len(prompts) == 1
+        else _generate_batch(model, prompts, sampling)
+    )
+    return runner
+
+
+def describe(model: Any) -> Runner:
+    """What can be read from the parameters of any MLX module."""
+    dtypes = {str(array.dtype).rpartition(".")[2] for _, array in tree_flatten(model.parameters())}
+    return Runner(
+        weights=lambda: _dequantized(model),
+        synchronize=mx.synchronize,
+        precision=coarsest(dtypes),
+        quantized=bool(_quantized_layers(model)),
+        device=_device_name(mx.default_device()),
+    )
+
+
+def _quantized_layers(model: Any) -> dict[str, Any]:
+    return {path: module for path, module in model.named_modules() if "scales" in module and hasattr(module, "bits")}
+
+
+def _dequantized(model: Any) -> Iterator[tuple[str, Any]]:
+    layers = _quantized_layers(model)
+    for name, array in tree_flatten(model.parameters()):
+        path, _, attribute = name.rpartition(".")
+        if path not in layers or attribute == "bias":
+            yield name, array
+        elif attribute == "weight":
+            layer = layers[path]
+            scales, biases = (_widen(layer.get(part)) for part in ("scales", "biases"))
+            yield name, mx.dequantize(array, scales, biases, layer.group_size, layer.bits, layer.mode)
+
+
+def _widen(array: Any) -> Any:
+    return array.astype(mx.float32) if array is not None and mx.issubdtype(array.dtype, mx.floating) else array
+
+
+def _keeper(steps: list[Any]) -> Callable[[Any, Any], Any]:
+    """A logits processor that changes nothing. mlx-lm's log-probabilities are too coarse: it normalises in 16 bits."""
+
+    def keep(_tokens: Any, logits: Any) -> Any:
+        steps.append(logits)
+        return logits
+
+    return keep
+
+
+def _generate_alone(model: Any, prompt: list[int], sampling: Sampling) -> Generation:
+    tokens: list[int] = []
+    steps: list[Any] = []
+    stream = generate_step(mx.array(prompt), model, max_tokens=sampling.max_tokens, logits_processors=[_keeper(steps)])
+    for token, _ in stream:
+        tokens.append(token)
+        if token in sampling.stop_ids:
+            break
+    return Generation(tokens, logits=mx.concatenate(steps[: len(tokens)]))
+
+
+def _generate_batch(model: Any, prompts: list[list[int]], sampling: Sampling) -> list[Generation]:
+    steps: list[list[Any]] = [[] for _ in prompts]
+    stops = [[token] for token in sampling.stop_ids]
+    with contextlib.closing(BatchGenerator(model, max_tokens=sampling.max_tokens, stop_tokens=stops)) as batch:
+        rows = batch.insert(prompts, logits_processors=[[_keeper(kept)] for kept in steps])
+        tokens: dict[int, list[int]] = {row: [] for row in rows}
+        while responses := batch.next_generated():
+            for response in responses:
+                tokens[response.uid].append(response.token)
+    return [
+        Generation(tokens[row], logits=mx.concatenate(kept[: len(tokens[row])]))
+        for row, kept in zip(rows, steps, strict=True)
+    ]

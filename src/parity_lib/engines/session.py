@@ -1,0 +1,239 @@
+"""One loaded model, and the jobs that are run on it. Logits go to disk; only small results come back."""
+
+import gc
+import importlib
+import sys
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from parity_lib.arrays import Array, to_float32
+from parity_lib.engines import custom, tokens
+from parity_lib.engines.base import ForeignWeightsError, Load, Runner
+from parity_lib.engines.checkpoint import Checkpoint
+from parity_lib.engines.hardware import prefer_openblas
+from parity_lib.engines.spec import require_extra
+from parity_lib.errors import ParityError
+from parity_lib.evidence.inputs import Inputs
+from parity_lib.evidence.records import Item
+from parity_lib.evidence.scores import Scores, write_scores
+from parity_lib.evidence.trace import Span
+from parity_lib.fingerprints import environment, fingerprint_array, fingerprint_file, fingerprint_files
+from parity_lib.precision import Precision, precision_of_values
+from parity_lib.sampling import Generation, Sampling
+from parity_lib.workloads import Workload
+
+CANARY_TOKENS = 8
+
+
+@dataclass(frozen=True)
+class Loaded:
+    scores: bool
+    generates: bool
+    takes_dtype: bool
+    quantized: bool
+    parameter_precision: Precision | None
+    output_precision: Precision | None
+    canary: str | None
+    device: str
+    environment: dict[str, str]
+    source: str | None
+    """The fingerprint of the file that holds the user's function."""
+
+
+def _built_in(engine: str) -> Any:
+    require_extra(engine)
+    return importlib.import_module(f"parity_lib.engines.{engine}_engine")
+
+
+class Session:
+    def __init__(self) -> None:
+        self.runner = Runner()
+        self.inputs: Inputs
+        # Read now: the libraries that this process has loaded stay, whatever is installed later.
+        self.environment = environment()
+        prefer_openblas()
+
+    def devices(self, engine: str) -> list[str]:
+        return _built_in(engine).working_devices()
+
+    def encode(self, workload: Workload, checkpoint: Checkpoint, max_tokens: int, seed: int) -> Inputs:
+        return tokens.encode_workload(workload, checkpoint, max_tokens, seed)
+
+    def spell(self, checkpoint: Checkpoint, texts: Sequence[tuple[list[int], list[int]]]) -> list[list[str]]:
+        """The pieces of each run of tokens, given the tokens before it."""
+        tokenizer = tokens.load_tokenizer(checkpoint)
+        return [tokens.pieces(tokenizer, ids, before) for before, ids in texts]
+
+    def load(self, request: Load, inputs: Inputs) -> Loaded:
+        self.unload()
+        if request.engine.kind == "function":
+            self.runner = custom.load(request)
+        else:
+            self.runner = _built_in(request.engine.kind).load(request)
+        self.inputs = inputs
+        return self._describe(request)
+
+    def _describe(self, request: Load) -> Loaded:
+        runner, source = self.runner, custom.source_file(request.engine)
+        canary = self._canary() if runner.logits else None
+        return Loaded(
+            scores=runner.logits is not None,
+            generates=runner.generate is not None and self.inputs.task == "causal",
+            takes_dtype=runner.takes_dtype,
+            quantized=runner.quantized,
+            parameter_precision=runner.precision,
+            output_precision=None if canary is None or not np.isfinite(canary).any() else precision_of_values(canary),
+            canary=None if canary is None else fingerprint_array(canary)["sha256"],
+            device=runner.device,
+            environment=self.environment,
+            source=fingerprint_file(source) if source else None,
+        )
+
+    def misfit(self, request: Load, inputs: Inputs) -> str | None:
+        """Why the reference cannot hold the requested weights, if it cannot."""
+        try:
+            self.load(request, inputs)
+        except ForeignWeightsError as error:
+            return str(error)
+        return None
+
+    def unload(self) -> None:
+        self.runner = Runner()
+        gc.collect()
+        if "torch" in sys.modules and sys.modules["torch"].cuda.is_initialized():
+            sys.modules["torch"].cuda.empty_cache()
+
+    def canary(self) -> str:
+        return fingerprint_array(self._canary())["sha256"]
+
+    def _canary(self) -> Array:
+        ids = self._canary_ids()
+        logits = self._logits(ids)
+        if len(logits) != self._rows(ids):
+            raise ParityError(f"logits(ids) gave {len(logits)} rows for {len(ids)} ids; expected {self._rows(ids)}")
+        return logits
+
+    def _canary_ids(self) -> list[int]:
+        """The same for every workload, so that the canary can be part of a cache key."""
+        if self.inputs.task == "classifier":  # some read their answer at a closing token, so they need a whole case
+            return min((case.ids for case in self.inputs.cases), key=len)
+        return [self.inputs.width * (step + 1) // (CANARY_TOKENS + 2) for step in range(CANARY_TOKENS)]
+
+    def _rows(self, ids: Sequence[int]) -> int:
+        return 1 if self.inputs.task == "classifier" else len(ids)
+
+    def _logits(self, ids: Sequence[int]) -> Array:
+        assert self.runner.logits is not None
+        logits = self._checked(self.runner.logits(list(ids)))
+        return np.pad(logits, ((0, 0), (0, 1))) if len(self.inputs.classes) > self.inputs.width else logits
+
+    def _checked(self, output: Any) -> Array:
+        logits = np.atleast_2d(to_float32(output))
+        logits = logits[0] if logits.ndim == 3 and len(logits) == 1 else logits
+        if logits.ndim != 2:
+            raise ParityError(f"the logits have the shape {list(logits.shape)}; expected [len(ids), vocab]")
+        if logits.shape[1] != self.inputs.width:
+            raise ParityError(
+                f"the vocabularies do not match: a row has {logits.shape[1]:,} logits, and the reference's has "
+                f"{self.inputs.width:,}; compare models that share a tokenizer, and slice off any padding"
+            )
+        return logits
+
+    def own_tokens(
+        self, workload: Workload, checkpoint: Checkpoint | None, seed: int
+    ) -> tuple[dict[str, list[int]], str] | None:
+        """Where the candidate's own tokenizer departs from the inputs, and its template's fingerprint."""
+        tokenizer = self.runner.tokenizer
+        if tokenizer is None and checkpoint is not None and checkpoint.has_tokenizer:
+            tokenizer = tokens.load_tokenizer(checkpoint)
+        if tokenizer is None:
+            return None
+        fingerprints = tokens.tokenizer_fingerprints(tokenizer)
+        if fingerprints["vocabulary"] != self.inputs.fingerprints["vocabulary"]:
+            raise ParityError(
+                "the vocabularies do not match: the candidate's tokenizer numbers its tokens differently from the "
+                "reference's; compare models that share a tokenizer"
+            )
+        differing = tokens.differing_ids(workload, self.inputs.cases, tokenizer, self.inputs.task, seed)
+        return differing, fingerprints["template"]
+
+    def score(self, span: Span, path: Path, against: Path | None, keep_logits: bool) -> None:
+        logits, rows = self._logits(span.ids), self._rows(span.ids)
+        missing = rows - len(logits)
+        if missing:
+            logits = np.full((rows, logits.shape[1]), np.nan, np.float32)
+        margins = self.runner.router_margins() if self.runner.router_margins else None
+        if margins is not None:  # the first kept row answers for the rows before it
+            first = len(margins) - rows + span.start
+            margins = np.append(margins[: first + 1].min(), margins[first + 1 :])
+        write_scores(path, logits, span, against, keep_logits, missing, margins)
+
+    def generate(self, cases: list[int], sampling: Sampling, paths: list[Path]) -> list[Item]:
+        """Decode from these cases in one call. Where the engine shows the logits of each step, they go to `paths`."""
+        assert self.runner.generate is not None
+        generations = list(self.runner.generate([list(self.inputs.cases[case].ids) for case in cases], sampling))
+        if len(generations) != len(cases) or not all(hasattr(generation, "tokens") for generation in generations):
+            raise ParityError(
+                f"generate(prompts, sampling) must return one Generation for each of the {len(cases)} prompts"
+            )
+        items = []
+        for row, (case, generation, path) in enumerate(zip(cases, generations, paths, strict=True)):
+            item = self._item(case, row, generation, sampling)
+            if getattr(generation, "logits", None) is not None and item.ending == "complete":
+                logits = self._checked(generation.logits)
+                if len(logits) != len(item.tokens):
+                    raise ParityError(f"a Generation has {len(item.tokens)} tokens and {len(logits)} rows of logits")
+                write_scores(path, logits, Span(()), None, keep_logits=True)
+                item.digest = Scores(path).digest
+            items.append(item)
+        return items
+
+    def _item(self, case: int, row: int, generation: Generation, sampling: Sampling) -> Item:
+        chosen, prompt = [int(token) for token in generation.tokens], self.inputs.cases[case].ids
+        if len(chosen) > sampling.max_tokens and chosen[: len(prompt)] == prompt:
+            raise ParityError("a Generation holds the new tokens only, and this one begins with its prompt")
+        if any(not 0 <= token < self.inputs.width for token in chosen):
+            raise ParityError(
+                f"the vocabularies do not match: a generated token is outside 0 to {self.inputs.width - 1}"
+            )
+        logprobs = getattr(generation, "logprobs", None)
+        if logprobs is not None and len(logprobs) != len(chosen):
+            raise ParityError(f"a Generation has {len(chosen)} tokens and {len(logprobs)} logprobs")
+        stop = next(
+            (index + 1 for index, token in enumerate(chosen) if token in sampling.stop_ids), sampling.max_tokens
+        )
+        end = min(stop, sampling.max_tokens)
+        return Item(
+            case=case,
+            row=row,
+            tokens=chosen[:end],
+            logprobs=None if logprobs is None else [float(value) for value in logprobs][:end],
+            ending="overrun" if len(chosen) > end else "silent" if len(chosen) < end else "complete",
+        )
+
+    def export_weights(self, folder: Path) -> str | None:
+        """Write the dequantized tensors, and return their fingerprint. None if the engine does not show them."""
+        if self.runner.weights is None:
+            return None
+        folder.mkdir()
+        for name, tensor in self.runner.weights():
+            np.save(folder / f"{name}.npy", to_float32(tensor))
+        return fingerprint_files(folder, folder.iterdir())
+
+    def seconds(self, ids: list[int], sampling: Sampling | None) -> float:
+        """The time to score these ids, or to decode from them, from an idle device to an idle device."""
+        runner = self.runner
+        runner.synchronize()
+        start = time.perf_counter()
+        if sampling is not None and runner.generate is not None:
+            runner.generate([ids], sampling)
+        elif runner.logits is not None:
+            output = runner.logits(ids)
+            to_float32(output[..., :1] if hasattr(output, "shape") else [])  # MLX computes nothing until it is read
+        runner.synchronize()
+        return time.perf_counter() - start

@@ -1,0 +1,92 @@
+"""What the text of `candidate` or `reference` names."""
+
+import importlib.util
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from parity_lib.errors import ParityError, suggest
+from parity_lib.privacy import public_name
+
+RECORDING_FILE = "recording.json"
+ATTENTIONS = ("eager", "sdpa", "flex_attention", "flash_attention_2", "flash_attention_3")
+OPTIONS = {"torch": (*ATTENTIONS, "compile"), "mlx": ("4bit", "8bit")}
+MODULES = {"torch": ("torch", "transformers"), "mlx": ("mlx", "mlx_lm", "transformers")}
+
+
+@dataclass(frozen=True)
+class EngineSpec:
+    kind: Literal["torch", "mlx", "function", "recording"]
+    name: str
+    """How reports name it."""
+    options: tuple[str, ...] = ()
+    source: str = ""
+    """The recording's folder, or the file or module of the function."""
+    function: str | Callable[..., Any] = ""
+
+    @property
+    def attention(self) -> str | None:
+        return next((option for option in self.options if option in ATTENTIONS), None)
+
+    @property
+    def bits(self) -> int | None:
+        return next((int(option[0]) for option in self.options if option.endswith("bit")), None)
+
+
+TORCH = EngineSpec("torch", "torch")
+MLX = EngineSpec("mlx", "mlx")
+
+
+def parse_engine(engine: str | Callable[..., Any]) -> EngineSpec:
+    if callable(engine):
+        return EngineSpec("function", getattr(engine, "__name__", type(engine).__name__), function=engine)
+    name, *options = engine.split("+")
+    if name in OPTIONS:
+        return _built_in("torch" if name == "torch" else "mlx", options)
+    if re.match(r"https?://", engine):
+        raise ParityError("a server cannot be an engine; wrap its client in a function (docs/engines.md)")
+    path = Path(engine).expanduser()
+    if (path / RECORDING_FILE).is_file():
+        return EngineSpec("recording", public_name(engine), source=str(path.resolve()))
+    if path.is_dir():
+        raise ParityError(f'"{engine}" holds no {RECORDING_FILE}; if it is a checkpoint, give it as candidate_model')
+    if ":" in engine:
+        return _function(engine)
+    if engine.endswith(".py"):
+        raise ParityError(f'"{engine}" names no function; write {engine}:function')
+    raise ParityError(f'"{engine}" is not an engine, a recording or file.py:function; {suggest(name, OPTIONS)}')
+
+
+def _built_in(name: Literal["torch", "mlx"], options: list[str]) -> EngineSpec:
+    for option in options:
+        if option not in OPTIONS[name]:
+            raise ParityError(f'the {name} engine has no option "{option}"; {suggest(option, OPTIONS[name])}')
+    exclusive = [option for option in options if option != "compile"]
+    if len(exclusive) > 1:
+        raise ParityError(f"the {name} engine takes only one of {' and '.join(exclusive)}")
+    return EngineSpec(name, "+".join([name, *options]), tuple(options))
+
+
+def _function(engine: str) -> EngineSpec:
+    source, _, function = engine.rpartition(":")
+    if not function.isidentifier():
+        raise ParityError(f'"{engine}" names no function; write file.py:function or package.module:function')
+    if not source.endswith(".py"):
+        if not all(part.isidentifier() for part in source.split(".")):
+            raise ParityError(f'"{source}" is neither a .py file nor the name of a module')
+        return EngineSpec("function", engine, source=source, function=function)
+    path = Path(source).expanduser()
+    if not path.is_file():
+        raise ParityError(f'"{source}" does not exist; a path is relative to the working directory')
+    return EngineSpec("function", f"{public_name(source)}:{function}", source=str(path.resolve()), function=function)
+
+
+def require_extra(extra: str) -> None:
+    """Stop with the install command unless the libraries of this engine are there."""
+    missing = [module for module in MODULES[extra] if importlib.util.find_spec(module) is None]
+    if missing:
+        raise ParityError(
+            f"the {extra} engine needs {' and '.join(missing)}; in a checkout of parity, run: pip install '.[{extra}]'"
+        )

@@ -1,0 +1,34 @@
+"""The error that users are meant to read."""
+
+import difflib
+from collections.abc import Iterable
+
+from pydantic import ValidationError
+
+
+class ParityError(Exception):
+    """The run cannot go on. The message says what was wrong, where, and what to do."""
+
+    def _render_traceback_(self) -> list[str]:
+        """IPython shows these lines in place of a traceback."""
+        return [f"{type(self).__name__}: {self}"]
+
+
+class EngineError(ParityError):
+    """An engine, or the user's code, raised an exception."""
+
+
+def suggest(name: str, valid: Iterable[str]) -> str:
+    """Point from a name that was refused to the nearest valid one, or list them all."""
+    names = sorted(valid)
+    nearest = difflib.get_close_matches(name.lower(), names, n=1, cutoff=0.5)
+    return f'did you mean "{nearest[0]}"?' if nearest else f"choose from {', '.join(names)}"
+
+
+def explain(error: ValidationError) -> str:
+    """The first complaint of a pydantic model, in one line."""
+    first = error.errors()[0]
+    message = first["msg"].removeprefix("Value error, ")
+    message = message[0].lower() + message[1:] if first["type"] != "value_error" else message
+    where = ".".join(str(part) for part in first["loc"])
+    return f'"{where}": {message}' if where else message

@@ -1,0 +1,177 @@
+"""What is kept of a run: one engine's `Recording`, and the `Evidence` that sets it beside the reference."""
+
+from typing import Any, Literal
+
+import numpy as np
+from pydantic import BaseModel, ConfigDict, PrivateAttr
+
+from parity_lib.evidence.inputs import Inputs
+from parity_lib.evidence.trace import ANY_STOP, Errors, Span, Trace
+from parity_lib.precision import Precision
+from parity_lib.thresholds import Thresholds
+from parity_lib.workloads import Workload
+
+Mode = Literal["forward", "alone", "batch"]
+Whose = Literal["original", "rounded", "candidate", "unknown"]
+
+
+class Item(BaseModel):
+    """What a path did with one case."""
+
+    case: int
+    digest: str | None = None
+    """The fingerprint of all of its logits."""
+    missing_rows: int = 0
+    """Rows of logits that it owed, less those that it gave."""
+    row: int = 0
+    """Its place in the batch."""
+    tokens: list[int] = []
+    pieces: list[str] = []
+    logprobs: list[float] | None = None
+    ending: Literal["complete", "silent", "overrun"] = "complete"
+    """Silent: before `max_tokens` and with no stop token. Overrun: past a stop token or `max_tokens`."""
+
+    @property
+    def targets(self) -> list[int]:
+        return [*self.tokens, ANY_STOP] if self.ending == "silent" else self.tokens
+
+    def span(self, inputs: Inputs) -> Span:
+        """The sequence whose rows decide this item: the case itself, or the case and its generated tokens."""
+        if not self.targets:
+            return inputs.span(self.case)
+        prompt = inputs.cases[self.case].ids
+        ids = (*prompt, *self.targets[:-1])
+        return Span(ids, len(prompt) - 1, targets=tuple(self.targets), stop_ids=tuple(inputs.stop_ids))
+
+
+class Section(BaseModel):
+    """One pass over the workload: scoring it, or decoding from it alone or in batches."""
+
+    mode: Mode
+    items: list[Item]
+    trace: Trace | None
+    """None where the engine gave tokens only."""
+
+
+class Run(BaseModel):
+    """An engine at one precision."""
+
+    asked: Precision
+    precision: Precision
+    """What it was found to run in."""
+    presumed: bool = False
+    """Only its outputs suggest float32: it gave the same ones whichever dtype was asked for."""
+    quantized: bool = False
+    sections: list[Section]
+
+    def section(self, mode: Mode) -> Section | None:
+        return next((section for section in self.sections if section.mode == mode), None)
+
+
+class Side(BaseModel):
+    """Where the results of the candidate or of the reference came from."""
+
+    engine: str
+    model: str
+    device: str
+    fingerprints: dict[str, str]
+    environment: dict[str, str]
+    stored_as: Precision | None = None
+    """The format of most tensors in the checkpoint."""
+    kept_in_float32: list[str] = []
+
+
+class Recording(BaseModel):
+    format: Literal["parity-recording/1"] = "parity-recording/1"
+    side: Side
+    parameters: dict[str, Any]
+    """The workload, limit, seed, dtype and max_tokens that it was made with."""
+    workload: Workload
+    inputs: Inputs
+    own_ids: dict[str, list[int]] | None = None
+    """The ids that its own tokenizer gives, for the cases where they are not those of `inputs`. None: it has none."""
+    own_template: str | None = None
+    runs: list[Run]
+    reorderings: list[Trace] = []
+    """From the plain torch engine only: the float32 floor, which lets the recording serve as a reference."""
+    words: dict[int, str] = {}
+    notes: list[str] = []
+    _scratch: Any = PrivateAttr(default=None)
+    """While the recording is fresh, the folder that holds its whole logits and its weights."""
+
+    def __repr__(self) -> str:
+        modes = {"forward": "scored", "alone": "decoded alone", "batch": "decoded in batches"}
+        passes = ", ".join(f"{len(section.items)} cases {modes[section.mode]}" for section in self.runs[0].sections)
+        return f"{self.side.engine} in {' and '.join(run.precision for run in self.runs)}: {passes}"
+
+
+class Block(BaseModel):
+    """One section of the candidate beside the reference and the floor. The rows of its arrays correspond."""
+
+    model_config = ConfigDict(arbitrary_types_allowed=True)
+
+    mode: Mode
+    items: list[Item]
+    reference: Trace
+    floor: Errors
+    candidate: Trace | None = None
+    error: Errors | None = None
+    stock: Trace | None = None
+    stock_items: list[Item] | None = None
+    """What the stock path gave for the same cases, where bit-for-bit equality was in question."""
+    stock_finite: bool = True
+    original_option_logits: np.ndarray | None = None
+    loss: np.ndarray | None = None
+    """The candidate's KL from the original model, where the reference holds the candidate's weights."""
+
+
+class Rung(BaseModel):
+    """The comparison at one precision."""
+
+    asked: Precision
+    precision: Precision
+    presumed: bool = False
+    weights: Whose = "original"
+    """Whose weights the reference holds. Unknown: the original ones, for want of the candidate's lossy ones."""
+    exact: bool = True
+    """False where errors were estimated from traces."""
+    blocks: list[Block]
+
+    def block(self, mode: Mode) -> Block | None:
+        return next((block for block in self.blocks if block.mode == mode), None)
+
+
+class Timing(BaseModel):
+    """Seconds for one piece of work. The two paths took turns, so the lists pair up."""
+
+    work: str
+    stock: list[float]
+    candidate: list[float]
+
+
+class Evidence(BaseModel):
+    format: Literal["parity-evidence/1"] = "parity-evidence/1"
+    parameters: dict[str, Any]
+    thresholds: Thresholds = Thresholds()
+    reference: Side
+    candidate: Side
+    inputs: Inputs
+    """The ids that the candidate ran."""
+    mismatches: dict[str, tuple[list[int], list[int]]] | None
+    """The reference's and the candidate's ids, for each case where they differ. None: it has no tokenizer."""
+    same_template: bool = True
+    rungs: list[Rung]
+    words: dict[int, str]
+    notes: list[str]
+    timings: list[Timing] = []
+
+    def __repr__(self) -> str:
+        precisions = " and ".join(rung.precision for rung in self.rungs)
+        return f"Evidence for {self.scored_positions:,} scored positions, in {precisions}"
+
+    @property
+    def scored_positions(self) -> int:
+        """Each position of the workload once, and each step that was decoded."""
+        blocks = [block for rung in self.rungs for block in rung.blocks if block.mode != "forward"]
+        blocks += [block for rung in self.rungs[:1] for block in rung.blocks if block.mode == "forward"]
+        return sum(len(block.floor.kl) for block in blocks)

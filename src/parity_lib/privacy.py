@@ -1,0 +1,31 @@
+"""Keep local paths and credentials out of what is published."""
+
+import os
+import re
+from pathlib import Path
+
+# Two or more components from the root, and not the tail of a URL, a relative path or a closing tag.
+ABSOLUTE_PATH = re.compile(r"(?<![\w.:/<…+=-])(?:file://)?(?:/[\w.@+~-]+){2,}|(?<=[=:])(?:/[\w.@+~-]+){2,}")
+HUB_TOKEN = re.compile(r"\bhf_[A-Za-z0-9]{20,}")
+SECRET_NAME = re.compile(r"(?:^|_)(?:TOKEN|SECRET|PASSWORD|KEY|APIKEY)(?:_|$)", re.IGNORECASE)
+SHORTEST_SECRET = 8
+
+
+def public_name(name: str) -> str:
+    """A hub name or a relative path as it is; of any other path, only the part that is not about this machine."""
+    path = Path(name).expanduser()
+    if not path.is_absolute():
+        return name
+    here = Path.cwd()
+    if path.is_relative_to(here) and here != Path(here.root):
+        return path.relative_to(here).as_posix()
+    return f"…/{path.name}"
+
+
+def scrub(text: str) -> str:
+    """Shorten the paths in a message, and blank the environment's secrets."""
+    for name, value in os.environ.items():
+        if SECRET_NAME.search(name) and len(value) >= SHORTEST_SECRET:
+            text = text.replace(value, "[secret]")
+    text = HUB_TOKEN.sub("[secret]", text)
+    return ABSOLUTE_PATH.sub(lambda match: public_name(match[0].removeprefix("file://")), text)

@@ -1,0 +1,141 @@
+"""Write a report or a recording into a folder: all of it or none, and over nothing but its predecessor."""
+
+import fcntl
+import hashlib
+import json
+import os
+import shutil
+import signal
+import threading
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from parity_lib.errors import ParityError
+
+if TYPE_CHECKING:
+    from parity_lib.checks.result import Result
+
+VERDICT_FILE = "verdict.json"
+NOTEBOOK_FILE = "report.ipynb"
+HTML_FILE = "report.html"
+ANSWERS_FILE = "evidence/answers.json"
+OWN_FILES = {
+    VERDICT_FILE: (
+        NOTEBOOK_FILE, HTML_FILE, ANSWERS_FILE,
+        "evidence/evidence.json", "evidence/arrays.safetensors", "evidence/timings.json",
+    ),
+    "recording.json": ("arrays.safetensors",),
+}  # fmt: skip
+"""The files of a report and of a recording, under the one that vouches for them."""
+STAGE, PREVIOUS = ".parity-new", ".parity-previous"
+
+
+def result_files(result: "Result") -> dict[str, bytes]:
+    from parity_lib.evidence.storage import evidence_files
+
+    files = {f"evidence/{name}": data for name, data in evidence_files(result.evidence).items()}
+    answers = result.answers().filter(regex="^(precision|case|type|question|options|p_.*)$")
+    files[ANSWERS_FILE] = answers.to_json(orient="records", double_precision=15).encode()
+    digests = {name: hashlib.sha256(data).hexdigest() for name, data in files.items() if "timings" not in name}
+    verdict = json.dumps(result.to_dict() | {"files": digests}, indent=1, ensure_ascii=False)
+    return files | {VERDICT_FILE: f"{verdict}\n".encode()}
+
+
+def claim(folder: Path, marker: str = VERDICT_FILE) -> None:
+    """Refuse a folder that cannot be written, or where a file of the user's has the name of one of ours."""
+    existing = next(path for path in (folder.absolute(), *folder.absolute().parents) if path.exists())
+    if not existing.is_dir() or not os.access(existing, os.W_OK):
+        raise ParityError(f'cannot write to "{folder}": "{existing}" is not a folder that may be written to')
+    ours = any(_is_ours(place / marker) for place in (folder, folder / PREVIOUS))
+    for name in (marker, *OWN_FILES[marker]):
+        path = folder / name
+        in_the_way = path.is_dir() or (path.parent.exists() and not path.parent.is_dir())
+        if in_the_way or (os.path.lexists(path) and not ours):
+            raise ParityError(f'"{path}" is in the way and parity did not write it; move it, or choose another folder')
+
+
+def _is_ours(marker: Path) -> bool:
+    try:
+        return json.loads(marker.read_bytes())["format"].startswith("parity-")
+    except (OSError, ValueError, KeyError, TypeError, AttributeError):
+        return False
+
+
+def publish(folder: Path, files: Mapping[str, bytes], marker: str = VERDICT_FILE) -> None:
+    """Write everything aside first. Then the old marker leaves first and the new one arrives last."""
+    created = not folder.exists()
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        with _locked(folder):
+            _undo(folder, marker)
+            claim(folder, marker)
+            try:
+                for name, data in files.items():
+                    _write(folder / STAGE / name, data)
+                with _signals_held():
+                    _swap(folder, files, marker)
+            finally:
+                _undo(folder, marker)
+    except OSError as error:
+        raise ParityError(f'cannot write to "{folder}": {error.strerror}; what it held before is unchanged') from None
+    finally:
+        if created:
+            with suppress(OSError):
+                folder.rmdir()
+
+
+def _write(path: Path, data: bytes) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("wb") as file:
+        file.write(data)
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def _swap(folder: Path, files: Mapping[str, bytes], marker: str) -> None:
+    for name in (marker, *OWN_FILES[marker]):
+        if os.path.lexists(folder / name):
+            _move(folder / name, folder / PREVIOUS / name)
+    for name in sorted(files, key=lambda name: name == marker):
+        _move(folder / STAGE / name, folder / name)
+
+
+def _undo(folder: Path, marker: str) -> None:
+    """Put the previous files back if a swap stopped halfway, here or in a run that was killed; then tidy up."""
+    if not (folder / marker).exists():
+        for name in (*OWN_FILES[marker], marker):
+            if os.path.lexists(folder / PREVIOUS / name):
+                _move(folder / PREVIOUS / name, folder / name)
+    for leftover in (STAGE, PREVIOUS):
+        shutil.rmtree(folder / leftover, ignore_errors=True)
+
+
+def _move(source: Path, target: Path) -> None:
+    target.parent.mkdir(parents=True, exist_ok=True)
+    source.replace(target)
+
+
+@contextmanager
+def _locked(folder: Path) -> Iterator[None]:
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield
+    finally:
+        os.close(descriptor)
+
+
+@contextmanager
+def _signals_held() -> Iterator[None]:
+    """The swap takes a few renames. A Ctrl-C that falls among them comes too late, and the report is finished."""
+    held = (
+        (signal.SIGINT, signal.SIGTERM, signal.SIGHUP) if threading.current_thread() is threading.main_thread() else ()
+    )
+    handlers = {number: signal.signal(number, signal.SIG_IGN) for number in held}
+    try:
+        yield
+    finally:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)

@@ -1,0 +1,59 @@
+"""A report while its notebook runs: the parameters, the verdict's place at the top, and the final record."""
+
+import ast
+import os
+from collections.abc import Mapping
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+
+from IPython.display import display
+
+from parity_lib.checks.result import Result
+from parity_lib.errors import ParityError
+from parity_lib.report.folder import claim, publish, result_files
+from parity_lib.report.pages import pending_html
+from parity_lib.settings import Settings, refuse_unknown
+
+HANDOVER = "PARITY_HANDOVER"
+"""Set by `parity run` to the folder where it expects the final record. It then publishes that with the notebook."""
+INJECTED = "# Parameters\n"
+
+
+class NotPassedError(ParityError):
+    """Raised by a notebook's last cell, so that plain papermill fails unless the verdict passes."""
+
+
+class Report:
+    """Make one in the cell after the parameters, as `Report(globals())`, and end the notebook with `finish`."""
+
+    def __init__(self, namespace: Mapping[str, Any]) -> None:
+        _refuse_misspelt(namespace.get("In", []))
+        self.settings = Settings(**{name: namespace[name] for name in Settings.model_fields if name in namespace})
+        if self.settings.out_folder and HANDOVER not in os.environ:
+            claim(self.settings.out_folder)
+        self._verdict = display(
+            {"text/html": pending_html(), "text/plain": "no verdict yet"}, raw=True, display_id=True
+        )
+
+    def finish(self, result: Result) -> None:
+        """Save the verdict and its evidence, and show the verdict at the top."""
+        handover = os.environ.get(HANDOVER)
+        if folder := Path(handover) if handover else self.settings.out_folder:
+            publish(folder, result_files(result))
+        if self._verdict is not None:
+            self._verdict.update(result)
+        if not result.passed and not handover:
+            raise NotPassedError(repr(result))
+
+
+def _refuse_misspelt(cells: list[str]) -> None:
+    """papermill only warns of a parameter that the notebook lacks. Its cell follows the one that declares them."""
+    for declared, injected in pairwise(cells):
+        if injected.startswith(INJECTED) and declared:
+            refuse_unknown(_assigned(injected), _assigned(declared))
+
+
+def _assigned(source: str) -> dict[str, None]:
+    names = (node for node in ast.walk(ast.parse(source)) if isinstance(node, ast.Name))
+    return dict.fromkeys(name.id for name in names if isinstance(name.ctx, ast.Store))

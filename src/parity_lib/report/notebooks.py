@@ -1,0 +1,94 @@
+"""Find a notebook, read the parameters that it declares, and check the values given for them."""
+
+import ast
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import nbformat
+import yaml
+from pydantic import TypeAdapter, ValidationError
+
+from parity_lib.errors import ParityError, explain, suggest
+from parity_lib.fingerprints import PACKAGE
+from parity_lib.settings import Settings, refuse_unknown
+
+
+def shipped() -> dict[str, Path]:
+    """A wheel carries the notebooks inside the package; a checkout has them at its root."""
+    folder = PACKAGE / "notebooks" if (PACKAGE / "notebooks").is_dir() else PACKAGE.parents[1] / "notebooks"
+    return {path.stem: path for path in sorted(folder.glob("*.ipynb"))}
+
+
+def find_notebook(name: str) -> Path:
+    if name in shipped():
+        return shipped()[name]
+    path = Path(name).expanduser()
+    if path.suffix == ".ipynb" and path.is_file():
+        return path
+    if path.suffix == ".ipynb":
+        raise ParityError(f'"{name}" does not exist')
+    raise ParityError(f'"{name}" is neither a shipped notebook nor an .ipynb file; {suggest(name, shipped())}')
+
+
+def read_notebook(path: Path) -> Any:
+    try:
+        notebook = nbformat.reads(path.read_text(encoding="utf-8-sig"), as_version=4)
+    except Exception as error:  # nbformat has no one error for a file that is not a notebook
+        raise ParityError(f"{path.name} is not a notebook: {str(error).splitlines()[0]}") from None
+    notebook.cells = [cell for cell in notebook.cells if "injected-parameters" not in cell.metadata.get("tags", [])]
+    return notebook
+
+
+def declared_parameters(notebook: Any) -> dict[str, Any]:
+    cells = [cell for cell in notebook.cells if "parameters" in cell.metadata.get("tags", [])]
+    return literals(cells[0].source) if cells else {}
+
+
+def literals(source: str) -> dict[str, Any]:
+    """The names that a parameters cell sets. A value derived there would keep its default when another is injected."""
+    found = {}
+    try:
+        for statement in ast.parse(source).body:
+            match statement:
+                case ast.Assign([ast.Name(name)], value) | ast.AnnAssign(ast.Name(name), _, ast.expr() as value):
+                    found[name] = _literal(value)
+                case _:
+                    raise SyntaxError("not an assignment", ("", statement.lineno, 0, ""))
+    except SyntaxError as error:
+        raise ParityError(
+            f"line {error.lineno} of the parameters cell is not `name = literal`; derive values in a later cell"
+        ) from None
+    return found
+
+
+def _literal(node: ast.expr) -> Any:
+    try:
+        return ast.literal_eval(node)
+    except ValueError:
+        raise SyntaxError("not a literal", ("", node.lineno, 0, "")) from None
+
+
+def resolve(declared: Mapping[str, Any], given: Mapping[str, Any]) -> tuple[Settings, dict[str, Any]]:
+    """Give each value the type of its parameter, whatever it looks like: `0123456` stays text where text is wanted."""
+    refuse_unknown(given, declared)
+    known = {name: value for name, value in {**declared, **given}.items() if name in Settings.model_fields}
+    settings = Settings(**known)
+    return settings, {
+        name: getattr(settings, name) if name in known else _like(name, value, declared[name])
+        for name, value in given.items()
+    }
+
+
+def _like(name: str, value: Any, default: Any) -> Any:
+    """A parameter of the user's own notebook takes the type of its default."""
+    if default is None or not isinstance(value, str):
+        return value
+    try:
+        return TypeAdapter(type(default)).validate_python(
+            yaml.safe_load(value) if isinstance(default, list | dict) else value
+        )
+    except ValidationError as error:
+        raise ParityError(f'parameter "{name}": {explain(error)}') from None
+    except yaml.YAMLError:
+        raise ParityError(f'parameter "{name}": expected a {type(default).__name__}, written as JSON or YAML') from None

@@ -1,0 +1,50 @@
+"""Make an executed notebook fit to publish, and turn it into one self-contained page."""
+
+import hashlib
+from collections.abc import Mapping
+from typing import Any
+
+from nbconvert import HTMLExporter
+
+from parity_lib.privacy import public_name, scrub
+from parity_lib.report.pages import TEMPLATES
+
+
+def clean(notebook: Any, parameters: Mapping[str, Any]) -> None:
+    """Remove times, paths, widget state, warnings and spent progress bars, so that an equal run gives an equal file."""
+    notebook.metadata = {
+        "kernelspec": {"display_name": "Python 3", "language": "python", "name": "python3"},
+        "language_info": {"name": "python", "pygments_lexer": "ipython3"},
+    }
+    for number, cell in enumerate(notebook.cells):
+        tags = cell.metadata.get("tags", [])
+        cell.metadata = {"tags": tags} if tags else {}
+        if "injected-parameters" in tags:
+            lines = [f"{name} = {_public(value)!r}" for name, value in parameters.items()]
+            cell.source = "\n".join(["# Parameters", *lines])
+        if "id" in cell:
+            cell.id = hashlib.sha256(f"{number} {cell.source}".encode()).hexdigest()[:8]
+        if cell.cell_type == "code":
+            cell.outputs = [output for output in cell.outputs if _belongs(output)]
+            for output in cell.outputs:
+                if output.output_type == "stream":
+                    output.text = scrub(output.text)
+                elif list(output.data) == ["text/plain"]:
+                    output.data["text/plain"] = scrub(output.data["text/plain"])
+
+
+def _public(value: Any) -> Any:
+    return scrub(public_name(value)) if isinstance(value, str) else value
+
+
+def _belongs(output: Any) -> bool:
+    if output.output_type == "stream":
+        return output.name == "stdout"
+    return any(output.data.values()) and "application/vnd.jupyter.widget-view+json" not in output.data
+
+
+def to_html(notebook: Any, title: str) -> str:
+    exporter = HTMLExporter(
+        template_name="basic", template_file=str(TEMPLATES / "report.html.j2"), exclude_anchor_links=True
+    )
+    return exporter.from_notebook_node(notebook, resources={"metadata": {"name": title}})[0]

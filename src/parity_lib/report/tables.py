@@ -1,0 +1,55 @@
+"""The tables of a report. Each has its DataFrame in `.frame`."""
+
+from typing import Any
+
+import pandas as pd
+
+from parity_lib.checks.result import Result
+from parity_lib.checks.verdicts import count
+from parity_lib.evidence.records import Side
+from parity_lib.report.pages import Table
+
+SHOWN_DIGITS = 16
+NO_QUESTIONS = "No question was scored."
+
+
+def answers_by_type(result: Result) -> Table:
+    return Table(result.answers_by_type(), NO_QUESTIONS)
+
+
+def flips(result: Result) -> Table:
+    return Table(result.flips(), "No answer changed." if len(result.answers()) else NO_QUESTIONS)
+
+
+def forks(result: Result) -> Table:
+    tokens = sum(len(table) for rung in result.rungs for mode, table in rung.positions.items() if mode != "forward")
+    nothing = f"Each of the {count(tokens, 'generated token')} is the reference's first choice."
+    return Table(result.forks(), nothing if tokens else "Nothing was decoded.")
+
+
+def worst_cases(result: Result) -> Table:
+    return Table(result.worst_cases(), "The candidate showed no logits for the workload.")
+
+
+def provenance(result: Result) -> Table:
+    evidence = result.evidence
+    reference, candidate = _describe(evidence.reference), _describe(evidence.candidate)
+    workload = evidence.inputs.fingerprints["workload"][:SHOWN_DIGITS]
+    rows = [(name, reference.get(name, ""), candidate.get(name, "")) for name in reference | candidate]
+    rows.append(("workload fingerprint", workload, workload))
+    return Table(pd.DataFrame(rows, columns=["", "reference", "candidate"]), most_rows=None)
+
+
+def parameters(result: Result) -> Table:
+    shown = {
+        name: str(value)
+        for name, value in result.evidence.parameters.items()
+        if name not in ("candidate", "reference", "model")
+    }
+    return Table(pd.DataFrame([shown]))
+
+
+def _describe(side: Side) -> dict[str, Any]:
+    fingerprints = {f"{name} fingerprint": digest[:SHOWN_DIGITS] for name, digest in side.fingerprints.items()}
+    versions = ", ".join(f"{name} {version}" for name, version in side.environment.items())
+    return {"engine": side.engine, "model": side.model, "device": side.device, "versions": versions} | fingerprints

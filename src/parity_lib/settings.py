@@ -1,0 +1,115 @@
+"""The parameters of a run, checked before any model loads."""
+
+import os
+import re
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, field_validator, model_validator
+
+from parity_lib.engines.spec import parse_engine
+from parity_lib.errors import ParityError, explain, suggest
+from parity_lib.precision import PRECISIONS, Precision
+from parity_lib.privacy import public_name
+from parity_lib.workloads import locate_workload
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+CHOICES = {"dtype": PRECISIONS, "require": ("equivalent", "identical")}
+DEVICES = ("auto", "cpu", "cuda", "mps")
+
+
+def _text(value: Any) -> Any:
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if isinstance(value, int | float):
+        raise ValueError(f"expected text and got {value!r}; papermill's -p turns digits into numbers, so use -r")
+    if isinstance(value, str) and not value.strip():
+        raise ValueError("is empty")
+    return value
+
+
+def _number(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError(f"expected a number and got {value}")
+    return value
+
+
+Text = Annotated[str, BeforeValidator(_text)]
+Engine = Annotated[str | Callable[..., Any], BeforeValidator(_text)]
+Count = Annotated[int, BeforeValidator(_number), Field(gt=0)]
+
+
+class Settings(BaseModel):
+    """What to compare, on what, and how strictly. docs/parameters.md describes each field."""
+
+    model_config = ConfigDict(frozen=True, protected_namespaces=())
+
+    model: Text = DEFAULT_MODEL
+    candidate: Engine = "torch+eager"
+    candidate_model: Text | None = None
+    reference: Engine = "torch"
+    dtype: Precision = "bfloat16"
+    device: Text = "auto"
+    workload: Text = "sample"
+    limit: Count | None = None
+    max_tokens: Count = 12
+    seed: Annotated[int, BeforeValidator(_number), Field(ge=0)] = 0
+    require: Literal["equivalent", "identical"] = "equivalent"
+    budget: Annotated[float, BeforeValidator(_number), Field(gt=0, allow_inf_nan=False)] | None = None
+    trust_remote_code: bool = False
+    out: Text | None = None
+
+    def __init__(self, **parameters: Any) -> None:
+        refuse_unknown(parameters, type(self).model_fields)
+        try:
+            super().__init__(**parameters)
+        except ValidationError as error:
+            raise ParityError(f"parameter {explain(error)}") from None
+
+    @field_validator("candidate_model", "limit", "budget", "out", mode="before")
+    @classmethod
+    def _none_as_text(cls, value: Any) -> Any:
+        return None if value in ("None", "none", "null") else value
+
+    @field_validator(*CHOICES, mode="before")
+    @classmethod
+    def _one_of(cls, value: Any, info: Any) -> Any:
+        if value not in CHOICES[info.field_name]:
+            spelt_out = re.sub(r"^fp?(?=\d)", "float", re.sub(r"^bf(?=\d)", "bfloat", str(value)))
+            raise ValueError(f'"{value}" is not valid; {suggest(spelt_out, CHOICES[info.field_name])}')
+        return value
+
+    @field_validator("device")
+    @classmethod
+    def _known_device(cls, value: str) -> str:
+        if value not in DEVICES and not re.fullmatch(r"cuda:\d+", value):
+            raise ValueError(f'"{value}" is not valid; {suggest(value, DEVICES)}')
+        return value
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.require == "identical" and self.budget is not None:
+            raise ValueError('"budget" allows a loss, and require=identical allows none; drop one of them')
+        if parse_engine(self.candidate).kind == "recording" and self.candidate_model is not None:
+            raise ValueError('"candidate_model" cannot change the weights that a recording ran on; drop it')
+        if parse_engine(self.reference).bits:
+            raise ValueError('"reference" cannot be quantized; quantize the candidate')
+        locate_workload(self.workload)
+        return self
+
+    def public(self) -> dict[str, Any]:
+        """The parameters as a report shows them: without `out`, and with no path of this machine."""
+        values = dict(self) | {role: parse_engine(getattr(self, role)).name for role in ("candidate", "reference")}
+        del values["out"]
+        return {name: public_name(value) if isinstance(value, str) else value for name, value in values.items()}
+
+    @property
+    def out_folder(self) -> Path | None:
+        return None if self.out is None else Path(self.out).expanduser()
+
+
+def refuse_unknown(given: Mapping[str, Any], known: Mapping[str, Any]) -> None:
+    for name in given:
+        if name not in known:
+            raise ParityError(f'unknown parameter "{name}"; {suggest(name, known)}')

@@ -1,0 +1,55 @@
+"""The workloads that ship with parity. Their texts are in data/."""
+
+from collections.abc import Callable
+from itertools import groupby
+from pathlib import Path
+
+import yaml
+
+from parity_lib.workloads.cases import Case
+from parity_lib.workloads.files import read_cases
+
+DATA = Path(__file__).parent / "data"
+
+QUICK_SHORT = ("proverb", "sql", "german", "counting", "python", "russian", "recipe", "chat-one-word")
+QUICK_LONG = ("tide-63", "shell-65", "observatory-272")
+QUICK_QUESTIONS = ("routing/parcel/team", "urgency/leak/today", "tone/praise/warmth")
+SAMPLE_LEAVES_OUT = ("observatory-272", "chat-long", "ledger-520")
+SAMPLE_STEP = 4
+"""From one state to the next, the sample moves on by this many questions, and so meets every set and type."""
+
+
+def prompts() -> list[Case]:
+    return read_cases(DATA / "prompts.yaml")
+
+
+def questions() -> list[Case]:
+    """Every question of every set, about every state."""
+    data = yaml.load((DATA / "questions.yaml").read_text(encoding="utf-8"), yaml.BaseLoader)
+    return [
+        Case(id=f"{set_name}/{state_name}/{question_name}", state=state, **question)
+        for state_name, state in data["states"].items()
+        for set_name, question_set in data["sets"].items()
+        for question_name, question in question_set.items()
+    ]
+
+
+def sample() -> list[Case]:
+    """The prompts at every length boundary, and one question about each state."""
+    by_state = [list(cases) for _, cases in groupby(questions(), key=lambda case: case.state)]
+    asked = [cases[number * SAMPLE_STEP % len(cases)] for number, cases in enumerate(by_state)]
+    return [case for case in prompts() if case.id not in SAMPLE_LEAVES_OUT] + asked
+
+
+def quick() -> list[Case]:
+    cases = {case.id: case for case in prompts() + questions()}
+    scored_only = [cases[name].model_copy(update={"decode": False}) for name in QUICK_LONG + QUICK_QUESTIONS]
+    return [cases[name] for name in QUICK_SHORT] + scored_only
+
+
+BUILT_IN: dict[str, Callable[[], list[Case]]] = {
+    "prompts": prompts,
+    "questions": questions,
+    "sample": sample,
+    "quick": quick,
+}

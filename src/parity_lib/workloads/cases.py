@@ -1,0 +1,127 @@
+"""A case, and a list of them."""
+
+import re
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
+
+from parity_lib.errors import suggest
+from parity_lib.fingerprints import fingerprint_value
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+QuestionType = Literal["choice", "score", "yes_no"]
+TYPE_NAMES = {"choice": "choice", "score": "score", "yes_no": "yes_no", "yesno": "yes_no", "noul": "yes_no"}
+MOST_OPTIONS = 26
+CHARACTERS_PER_TOKEN = 4
+
+
+class Message(BaseModel):
+    """One turn of a chat. Further keys, such as `tool_calls`, go to the chat template as they are."""
+
+    model_config = ConfigDict(extra="allow", coerce_numbers_to_str=True)
+
+    role: str
+    content: str | list[dict[str, Any]] | None = None
+
+
+class Case(BaseModel):
+    """One input: a prompt, a chat, token ids, or a question about a state."""
+
+    model_config = ConfigDict(frozen=True, coerce_numbers_to_str=True)
+
+    id: str
+    prompt: str | None = None
+    messages: Annotated[list[Message], Field(min_length=1)] | None = None
+    ids: Annotated[list[Annotated[int, Field(ge=0)]], Field(min_length=1)] | None = None
+    question: str | None = None
+    state: str | None = None
+    type: QuestionType | None = None
+    options: list[str] | None = None
+    length: Annotated[int, Field(gt=1)] | None = None
+    """Repeat or cut the prompt to exactly this many tokens, whatever the tokenizer."""
+    decode: bool | None = None
+    """Whether the candidate generates from this case. By default it does from all but questions."""
+
+    @field_validator("type", mode="before")
+    @classmethod
+    def _type_name(cls, value: Any) -> Any:
+        if value is None:
+            return None
+        name = re.sub(r"[\s/-]+", "_", str(value).strip().lower())
+        if name not in TYPE_NAMES:
+            raise ValueError(f'"{value}" is not a type of question; {suggest(name, set(TYPE_NAMES.values()))}')
+        return TYPE_NAMES[name]
+
+    @model_validator(mode="after")
+    def _one_input(self) -> Self:
+        given = [name for name in ("prompt", "messages", "ids", "question") if getattr(self, name) is not None]
+        if not given:
+            raise ValueError('a case needs one of "prompt", "messages", "ids" and "question"')
+        if len(given) > 1:
+            raise ValueError(f'a case has one input, and this has both "{given[0]}" and "{given[1]}"')
+        if self.length is not None and self.prompt is None:
+            raise ValueError('"length" applies only to a "prompt"')
+        if self.question is not None:
+            self._check_options()
+        elif self.options is not None or self.state is not None:
+            raise ValueError(f'"{"options" if self.options is not None else "state"}" needs a "question" beside it')
+        return self
+
+    def _check_options(self) -> None:
+        count = len(self.choices)
+        if self.options is None and self.type != "yes_no":
+            raise ValueError('a question needs "options", or the type yes_no')
+        if self.type == "yes_no" and [option.lower() for option in self.choices] not in (["yes", "no"], ["no", "yes"]):
+            raise ValueError('the options of a yes_no question are Yes and No; for others use the type "choice"')
+        if count < 2:
+            raise ValueError(f'"options" has {count} {"entry" if count else "entries"}; a {self.kind} needs at least 2')
+        if count > MOST_OPTIONS:
+            raise ValueError(f'"options" has {count} entries; each needs a letter, so the limit is {MOST_OPTIONS}')
+
+    @property
+    def kind(self) -> str:
+        if self.question is not None:
+            return self.type or "choice"
+        return "text" if self.prompt is not None else "chat" if self.messages is not None else "ids"
+
+    @property
+    def choices(self) -> list[str]:
+        if self.options is not None:
+            return self.options
+        return ["Yes", "No"] if self.kind == "yes_no" else []
+
+    @property
+    def text(self) -> str:
+        if self.messages is not None:
+            return "\n".join(f"{message.role}: {message.content}" for message in self.messages)
+        if self.ids is not None:
+            return " ".join(map(str, self.ids))
+        return self.prompt or "\n\n".join(filter(None, [self.state, self.question]))
+
+    @property
+    def size(self) -> float:
+        """Roughly its tokens, before any tokenizer is known."""
+        return self.length or (len(self.ids) if self.ids else len(self.text) / CHARACTERS_PER_TOKEN)
+
+
+class Workload(BaseModel):
+    name: str
+    cases: list[Case]
+    available: int
+    """How many cases there were before `limit`."""
+
+    @property
+    def fingerprint(self) -> str:
+        return fingerprint_value([case.model_dump(exclude_none=True) for case in self.cases])
+
+    def to_frame(self) -> "pd.DataFrame":
+        import pandas as pd
+
+        return pd.DataFrame(
+            {"case": case.id, "kind": case.kind, "text": case.text, "options": case.choices} for case in self.cases
+        )
+
+    def __repr__(self) -> str:
+        return f"Workload({self.name!r}, {len(self.cases)} of {self.available} cases)"
