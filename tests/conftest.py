@@ -1,0 +1,67 @@
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import tiny
+
+import parity_lib
+
+PLANTS = Path(__file__).with_name("plants.py")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def own_cache(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PARITY_CACHE", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+@pytest.fixture(scope="session")
+def llama(tmp_path_factory):
+    return tiny.llama(tmp_path_factory.mktemp("models") / "llama")
+
+
+@pytest.fixture
+def llama_copy(llama, tmp_path):
+    return Path(shutil.copytree(llama, tmp_path / "copy"))
+
+
+@pytest.fixture(scope="session")
+def check(llama):
+    """`parity_lib.check` on the tiny Llama and the quick workload, unless told otherwise."""
+    return lambda candidate, **more: parity_lib.check(
+        **{"model": llama, "workload": "quick"} | more, candidate=candidate
+    )
+
+
+@pytest.fixture(scope="session")
+def eager(check):
+    """An honest result."""
+    return check("torch+eager", latency=True)
+
+
+@pytest.fixture
+def workload(tmp_path):
+    def write(*cases):
+        path = tmp_path / "cases.jsonl"
+        path.write_text("\n".join(map(json.dumps, cases)))
+        return str(path)
+
+    return write
+
+
+def verdicts(result):
+    return {check.name: check.verdict for check in result.checks}
+
+
+def failing(result):
+    return {check.name for check in result.checks if check.verdict == "different"}
+
+
+def reason(result, name):
+    return next(check.reason for check in result.checks if check.name == name)
+
+
+def noted(result, words):
+    return any(words in note for note in result.notes)
