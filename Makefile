@@ -9,7 +9,7 @@ report: $(READY)  ## Check the MLX port of SmolLM2-135M-Instruct against torch
 	$(BIN)/parity run mlx $(ARGS)
 
 test: lint  ## All checks of the project
-	$(BIN)/pytest $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadscope $(ARGS)
 
 lint: $(READY)
 	$(BIN)/ruff check .

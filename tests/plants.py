@@ -234,11 +234,11 @@ def chunked_prefill(llama):
 
 
 @planted(HONEST)
-def one_thread(llama):
+def other_thread_count(llama):
     def with_threads(count):
         return lambda *_: torch.set_num_threads(count)
 
-    llama.register_forward_pre_hook(with_threads(1))
+    llama.register_forward_pre_hook(with_threads(1 if torch.get_num_threads() > 1 else 2))
     llama.register_forward_hook(with_threads(torch.get_num_threads()))
 
 

@@ -23,6 +23,8 @@ class Thresholds(BaseModel):
     """For a candidate that shows nothing but tokens."""
     case_freedom: float = 32.0
     """The most independent observations that one case counts for, however long it is."""
+    spare_freedom: float = 16.0
+    """What a slice's floor gains in degrees of freedom when the floor's worst position is added to it."""
     broad_freedom: float = 32.0
     """A slice with this many independent observations, from `fewest_cases` cases, must itself be shown equivalent."""
     unstable: float = 10.0

@@ -33,8 +33,5 @@ def check_budget(analysis: RungAnalysis) -> Check | None:
         return Check(name, "different", f"{cost}, and {stated}")
     if high > allowed or len(cases) < thresholds.fewest_cases:
         return Check(name, "inconclusive", f"{cost}, and {stated}; more cases would narrow it")
-    return Check(
-        name,
-        "equivalent",
-        f"{cost}, and {stated}{f', besides {figure(rounding)} for rounding' * (high > (budget or 0))}",
-    )
+    besides = f", besides {figure(rounding)} for rounding" if high > (budget or 0.0) else ""
+    return Check(name, "equivalent", f"{cost}, and {stated}{besides}")

@@ -57,13 +57,22 @@ def _columns(errors: Errors) -> dict[str, Array]:
 
 def _floor(evidence: Evidence, rung: Rung, block: Block) -> tuple[Errors, Array]:
     """The measured floor, raised to what it costs merely to write the logits down at this precision."""
-    least, most = evidence.thresholds.logit_range[rung.precision]
-    traces = [trace for trace in (block.reference, block.candidate) if trace is not None]
-    size = np.nan_to_num(np.abs(traces[-1].top_logits[:, 0].astype(float)), nan=least).clip(least, most)
-    unit = (EPSILON[rung.precision] * size / 4) ** 2  # the variance of rounding a number of that size
+
+    def rounding(size: Array) -> Array:
+        """The variance of rounding a number of this size."""
+        least, most = evidence.thresholds.logit_range[rung.precision]
+        return (EPSILON[rung.precision] * np.nan_to_num(size).clip(least, most) / 4) ** 2
+
+    expected, top = (
+        np.nan_to_num(trace.top_logits[:, 0]).astype(float)
+        for trace in (block.reference, block.candidate or block.reference)
+    )
+    # The stock path has paid for rounding the reference's logits. A constant added to all of them costs more.
+    offset = np.abs(top - expected)
+    unit, bulk = rounding(np.maximum(np.abs(top), offset)), rounding(offset + np.minimum(offset, np.abs(expected)))
     with np.errstate(invalid="ignore"):
         undecided = np.nan_to_num(1 - np.exp(2 * block.reference.top_logprobs).sum(axis=1)).clip(EPSILON["float32"])
-    bands = np.broadcast_to(unit[:, None], block.floor.bands.shape)
+    bands = np.broadcast_to(bulk[:, None], block.floor.bands.shape)
     floors = [block.floor, Errors(kl=unit * undecided / 2, bands=bands, peak=4 * unit, gap=4 * unit)]
 
     # With lossy weights that the reference cannot hold, the only yardstick is the candidate's own forward pass.

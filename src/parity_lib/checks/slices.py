@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from parity_lib.checks.intervals import ratio_intervals
+from parity_lib.checks.intervals import Slicing
 from parity_lib.checks.verdicts import Verdict, count, figure
 from parity_lib.evidence.records import Mode
 from parity_lib.evidence.trace import BANDS
@@ -47,29 +47,30 @@ def slice_ratios(table: pd.DataFrame, mode: Mode, standard: Standard, prove: boo
     little data for that, and is inconclusive only where its estimate is over the limit.
     """
     table, limit, thresholds = table[~table["excused"]], standard.limit, standard.thresholds
-    metrics = [metric for metric in METRICS if metric in table]
-    tests = [(facet, labels, metric) for facet, labels in _facets(table, mode).items() for metric in metrics]
-    tests += [
-        ("vocabulary", f"in quarter {band + 1} of the vocabulary", f"band{band}")
-        for band in range(BANDS)
-        if f"band{band}" in table
-    ]
-    parts = []
-    for facet, labels, metric in tests:
-        error, floor = table[metric] * table["weight"], table[f"{metric}_floor"] * table["weight"]
-        proof = error.mask((error.index == error.idxmax()) & standard.forgives_one, np.minimum(error, floor))
-        rows = pd.DataFrame({"label": labels, "group": table["group"], "error": error, "floor": floor, "proof": proof})
-        ratios = ratio_intervals(
-            rows, standard.worst_floors[f"{metric}_floor"], thresholds.false_alarm / len(tests), thresholds
-        )
-        ratios = ratios.nlargest(1, "low") if facet == ONE_POSITION else ratios
-        parts.append(
-            ratios.rename_axis("slice")
-            .reset_index()
-            .assign(facet=facet, metric=metric if metric in METRICS else "logits")
-        )
-    if not parts:
+    if not (metrics := [metric for metric in METRICS if metric in table]):
         return pd.DataFrame(columns=COLUMNS)
+    groups, weight = table["group"].to_numpy(), table["weight"].to_numpy()
+    slicings = {facet: Slicing(np.asarray(labels, str), groups) for facet, labels in _facets(table, mode).items()}
+    tests = [(facet, metric) for facet in slicings for metric in metrics]
+    tests += [("all", f"band{band}") for band in range(BANDS) if f"band{band}" in table]
+
+    parts = []
+    for facet, metric in tests:
+        error, floor = table[metric].to_numpy() * weight, table[f"{metric}_floor"].to_numpy() * weight
+        proof = error.copy()
+        if standard.forgives_one:
+            proof[error.argmax()] = min(error.max(), floor[error.argmax()])
+        worst_floor, false_alarm = standard.worst_floors[f"{metric}_floor"], thresholds.false_alarm / len(tests)
+        found = pd.DataFrame(slicings[facet].ratios(error, proof, floor, worst_floor, false_alarm, thresholds))
+        if metric not in METRICS:
+            facet, metric, found["slice"] = (
+                "vocabulary",
+                "logits",
+                f"in quarter {int(metric[-1]) + 1} of the vocabulary",
+            )
+        parts.append(
+            (found.iloc[[found["low"].argmax()]] if facet == ONE_POSITION else found).assign(facet=facet, metric=metric)
+        )
 
     slices = pd.concat(parts, ignore_index=True)
     broad = (slices["cases"] >= thresholds.fewest_cases) & (slices["freedom"] >= thresholds.broad_freedom)
@@ -83,7 +84,7 @@ def slice_ratios(table: pd.DataFrame, mode: Mode, standard: Standard, prove: boo
 
 def _facets(table: pd.DataFrame, mode: Mode) -> dict[str, Any]:
     facets = {
-        "all": OVERALL,
+        "all": [OVERALL] * len(table),
         "positions": table["position"].map(_position_band),
         "kind": "in " + table["kind"] + " cases",
         "case": 'in case "' + table["case"] + '"',
@@ -125,7 +126,7 @@ def objection(slices: pd.DataFrame, limit: float) -> tuple[Verdict, str] | None:
         return "different", f"{_words(first)}{there}; the limit is {figure(limit)}"
     doubtful = slices[slices["verdict"] == "inconclusive"]
     if len(doubtful):
-        row = doubtful.loc[doubtful["ratio"].idxmax()]
+        row = doubtful.loc[doubtful["low"].idxmax()]
         return "inconclusive", (
             f"{_words(row)}, and {count(row['cases'], 'case')} cannot tell that from the limit of {figure(limit)} "
             f"(it lies between {figure(row['low'])} and {figure(row['high'])}); more cases of that kind would settle it"

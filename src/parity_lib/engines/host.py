@@ -33,9 +33,9 @@ SERVE = "import sys; from parity_lib.engines.host import serve; serve(int(sys.ar
 class _Host:
     """Passes method calls on to a `Session`, and turns whatever goes wrong there into one message."""
 
-    def __init__(self, role: str) -> None:
+    def __init__(self, role: str, owns_process: bool = False) -> None:
         self.role = role
-        self.session = Session()
+        self.session = Session(owns_process)
 
     def __getattr__(self, method: str) -> Any:
         return lambda *arguments: self.call(method, arguments)
@@ -141,7 +141,7 @@ def serve(descriptor: int, search_path: list[str]) -> None:
     """The main loop of a session's process."""
     sys.path += [entry for entry in search_path if entry not in sys.path]
     threading.Thread(target=_exit_with, args=[os.getppid()], daemon=True).start()
-    pipe, host = Connection(descriptor), _Host("")
+    pipe, host = Connection(descriptor), _Host("", owns_process=True)
     while True:
         try:
             host.role, method, arguments = pipe.recv()

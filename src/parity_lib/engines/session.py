@@ -51,7 +51,8 @@ def _built_in(engine: str) -> Any:
 
 
 class Session:
-    def __init__(self) -> None:
+    def __init__(self, owns_process: bool) -> None:
+        self.owns_process = owns_process
         self.runner = Runner()
         self.inputs: Inputs
         # Read now: the libraries that this process has loaded stay, whatever is installed later.
@@ -103,8 +104,12 @@ class Session:
         return None
 
     def unload(self) -> None:
+        if self.runner.logits is None and self.runner.generate is None:
+            return
         self.runner = Runner()
         gc.collect()
+        if self.owns_process:
+            gc.freeze()  # what is left is the libraries, which later collections need not walk again
         if "torch" in sys.modules and sys.modules["torch"].cuda.is_initialized():
             sys.modules["torch"].cuda.empty_cache()
 

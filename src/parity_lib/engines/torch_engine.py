@@ -77,6 +77,8 @@ def _load_model(request: Load) -> Any:
         "attn_implementation": request.engine.attention,
         "trust_remote_code": checkpoint.trust_remote_code,
     }
+    if request.reordering == "float64":
+        options["experts_implementation"] = "eager"  # the grouped product of a mixture of experts has no float64
     if checkpoint.mlx_quantized:
         if request.weights.folder is None:
             raise ParityError(f'"{checkpoint.name}" is quantized for MLX, and torch cannot run it; use the mlx engine')

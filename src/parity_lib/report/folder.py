@@ -30,6 +30,8 @@ OWN_FILES = {
 }  # fmt: skip
 """The files of a report and of a recording, under the one that vouches for them."""
 STAGE, PREVIOUS = ".parity-new", ".parity-previous"
+COMPLETE = "complete"
+"""Marks that all the previous files are set aside, so that any in the folder itself are new."""
 
 
 def result_files(result: "Result") -> dict[str, bytes]:
@@ -44,11 +46,18 @@ def result_files(result: "Result") -> dict[str, bytes]:
 
 
 def claim(folder: Path, marker: str = VERDICT_FILE) -> None:
-    """Refuse a folder that cannot be written, or where a file of the user's has the name of one of ours."""
+    """Before the work starts: refuse a folder that the result could not go into, and mend what a killed run left."""
+    if (folder / PREVIOUS).exists():
+        with _locked(folder):
+            _undo(folder, marker)
+    _refuse_foreign(folder, marker)
+
+
+def _refuse_foreign(folder: Path, marker: str) -> None:
     existing = next(path for path in (folder.absolute(), *folder.absolute().parents) if path.exists())
     if not existing.is_dir() or not os.access(existing, os.W_OK):
         raise ParityError(f'cannot write to "{folder}": "{existing}" is not a folder that may be written to')
-    ours = any(_is_ours(place / marker) for place in (folder, folder / PREVIOUS))
+    ours = _is_ours(folder / marker)
     for name in (marker, *OWN_FILES[marker]):
         path = folder / name
         in_the_way = path.is_dir() or (path.parent.exists() and not path.parent.is_dir())
@@ -70,7 +79,7 @@ def publish(folder: Path, files: Mapping[str, bytes], marker: str = VERDICT_FILE
         folder.mkdir(parents=True, exist_ok=True)
         with _locked(folder):
             _undo(folder, marker)
-            claim(folder, marker)
+            _refuse_foreign(folder, marker)
             try:
                 for name, data in files.items():
                     _write(folder / STAGE / name, data)
@@ -95,9 +104,11 @@ def _write(path: Path, data: bytes) -> None:
 
 
 def _swap(folder: Path, files: Mapping[str, bytes], marker: str) -> None:
+    (folder / PREVIOUS).mkdir()
     for name in (marker, *OWN_FILES[marker]):
         if os.path.lexists(folder / name):
             _move(folder / name, folder / PREVIOUS / name)
+    (folder / PREVIOUS / COMPLETE).touch()
     for name in sorted(files, key=lambda name: name == marker):
         _move(folder / STAGE / name, folder / name)
 
@@ -105,6 +116,10 @@ def _swap(folder: Path, files: Mapping[str, bytes], marker: str) -> None:
 def _undo(folder: Path, marker: str) -> None:
     """Put the previous files back if a swap stopped halfway, here or in a run that was killed; then tidy up."""
     if not (folder / marker).exists():
+        if (folder / PREVIOUS / COMPLETE).exists():
+            for name in OWN_FILES[marker]:
+                (folder / name).unlink(missing_ok=True)
+            (folder / PREVIOUS / COMPLETE).unlink()
         for name in (*OWN_FILES[marker], marker):
             if os.path.lexists(folder / PREVIOUS / name):
                 _move(folder / PREVIOUS / name, folder / name)

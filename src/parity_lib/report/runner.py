@@ -76,6 +76,7 @@ def _execute(notebook: Any, parameters: dict[str, Any], handover: Path) -> Any:
             kernel_name=KERNEL,
             language="python",
             kernel_manager_class=ThisInterpreter,
+            extra_arguments=["--IPKernelApp.log_level=CRITICAL"],
             progress_bar=False,
             stderr_file=sys.stderr,
         )

@@ -15,6 +15,7 @@ QuestionType = Literal["choice", "score", "yes_no"]
 TYPE_NAMES = {"choice": "choice", "score": "score", "yes_no": "yes_no", "yesno": "yes_no", "noul": "yes_no"}
 MOST_OPTIONS = 26
 CHARACTERS_PER_TOKEN = 4
+LONE_SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 class Message(BaseModel):
@@ -61,6 +62,8 @@ class Case(BaseModel):
             raise ValueError('a case needs one of "prompt", "messages", "ids" and "question"')
         if len(given) > 1:
             raise ValueError(f'a case has one input, and this has both "{given[0]}" and "{given[1]}"')
+        if LONE_SURROGATE.search("".join([self.id, self.text, *self.choices])):
+            raise ValueError("its text holds half of a surrogate pair, as when an emoji is cut in two; remove it")
         if self.length is not None and self.prompt is None:
             raise ValueError('"length" applies only to a "prompt"')
         if self.question is not None:

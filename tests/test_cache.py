@@ -1,0 +1,124 @@
+"""The reference is paid for once, is never stale, and memory does not grow with the workload."""
+
+import os
+import tracemalloc
+from dataclasses import replace
+
+import numpy as np
+import plants
+import pytest
+import tiny
+import torch
+import transformers
+
+from parity_lib import ParityError, Settings, choose_workload, measure, record, tokenize
+from parity_lib.collect import cache
+from parity_lib.engines import host
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("PARITY_CACHE", str(tmp_path / "cache"))
+    return tmp_path / "cache"
+
+
+@pytest.fixture
+def scored(check, monkeypatch):
+    """Run a check, and count the spans that the reference had to compute."""
+    calls, call = [], host._Process.call
+    monkeypatch.setattr(
+        host._Process, "call", lambda self, method, args: calls.append(method) or call(self, method, args)
+    )
+
+    def run(candidate=plants.stock, **more):
+        calls.clear()
+        assert check(candidate, dtype="float32", limit=3, require="identical", **more).verdict != "inconclusive"
+        return calls.count("score")
+
+    return run
+
+
+def test_a_second_candidate_does_not_pay_again(scored):
+    assert scored() > 0
+    assert scored(plants.eager_attention) == 0
+
+
+def test_a_changed_weight_misses_even_if_size_and_date_are_kept(scored, llama_copy):
+    cold, weights = scored(model=llama_copy), llama_copy / "model.safetensors"
+    stamp, data = weights.stat(), bytearray(weights.read_bytes())
+    data[-4] ^= 1
+    weights.write_bytes(data)
+    os.utime(weights, ns=(stamp.st_atime_ns, stamp.st_mtime_ns))
+    assert scored(model=llama_copy) == cold
+
+
+def test_a_changed_tokenizer_or_config_misses(scored, llama_copy):
+    cold = scored(model=llama_copy)
+    tiny.edit_json(llama_copy / "tokenizer_config.json", padding_side="left")
+    assert scored(model=llama_copy) == cold
+    tiny.edit_json(llama_copy / "config.json", max_position_embeddings=1025)
+    assert scored(model=llama_copy) == cold
+
+
+def test_another_library_version_misses(scored, monkeypatch):
+    cold, call = scored(), host._Process.call
+
+    def upgraded(self, method, arguments):
+        result = call(self, method, arguments)
+        return replace(result, environment=result.environment | {"transformers": "99"}) if method == "load" else result
+
+    monkeypatch.setattr(host._Process, "call", upgraded)
+    assert scored() == cold
+
+
+def test_the_user_s_reference_is_never_cached(check, folder):
+    def changed(model, dtype):
+        return transformers.AutoModelForCausalLM.from_pretrained(model, dtype=getattr(torch, dtype), rms_norm_eps=1e-2)
+
+    assert check(plants.stock, reference=changed, require="identical").verdict == "different"
+    assert not list((folder / "scores").glob("*"))
+
+
+def test_a_damaged_file_is_computed_again(scored, folder):
+    cold = scored()
+    for path in (folder / "scores").iterdir():
+        path.write_bytes(path.read_bytes()[:-5])
+    assert scored() == cold
+
+
+def test_the_cap_holds_and_no_scratch_is_left(scored, folder, monkeypatch):
+    monkeypatch.setenv("PARITY_CACHE_GB", "0.0002")
+    scored()
+    assert 0 < sum(path.stat().st_size for path in (folder / "scores").iterdir()) <= 200_000
+    assert not list((folder / "scratch").iterdir())
+
+
+def test_only_a_dead_run_s_scratch_is_swept(folder):
+    living, dead = cache.Scratch(), folder / "scratch" / "dead"
+    dead.mkdir()
+    for path in (living.path, dead):
+        os.utime(path, (0, 0))
+    cache.Scratch()
+    assert (living.path.exists(), dead.exists()) == (True, False)
+
+
+def test_too_little_disk_is_refused_at_once():
+    with pytest.raises(ParityError, match="GB of disk"):
+        cache.Scratch(needs=1e18)
+
+
+def test_memory_follows_the_longest_case(workload, tmp_path):
+    width, length = 20_000, 30
+    config = transformers.LlamaConfig(**tiny.DECODER | {"vocab_size": width, "num_hidden_layers": 1})
+    model = tiny.save(transformers.LlamaForCausalLM(config), tiny.tokenizer(), tmp_path / "wide")
+    ids = np.random.default_rng(0).integers(5, width, (40, length)).tolist()
+    settings = Settings(
+        model=model, candidate=plants.stock, workload=workload(*({"ids": row, "decode": False} for row in ids))
+    )
+    inputs = tokenize(cases := choose_workload(settings), settings)
+    tracemalloc.start()
+    evidence = measure(record(cases, inputs, settings), inputs, settings)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert evidence.scored_positions > 39 * length
+    assert peak < 8 * length * width * 4

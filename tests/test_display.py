@@ -1,0 +1,70 @@
+"""What a result looks like in a notebook, and what is kept out of it."""
+
+import pandas as pd
+import plants
+import pytest
+from test_candidates import generating, scoring
+
+from parity_lib.privacy import public_name, scrub
+from parity_lib.report import figures, tables
+from parity_lib.report.pages import Table
+
+VIEWS = [
+    figures.slices, figures.error_by_position, figures.answer_deltas, figures.latency,
+    tables.answers_by_type, tables.flips, tables.forks, tables.worst_cases, tables.provenance, tables.parameters,
+]  # fmt: skip
+
+
+def shown(view):
+    return view._repr_png_() if hasattr(view, "_repr_png_") else view._repr_html_()
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    "candidate",
+    [plants.stock, generating(lambda generation, _: generation), scoring(lambda logits, _: logits * float("nan"))],
+    ids=["no error at all", "tokens only", "all NaN"],
+)
+def test_every_view_shows_an_odd_result(check, candidate):
+    result = check(candidate, dtype="float32")
+    assert all(shown(view(result)) for view in VIEWS)
+    assert result.verdict in result._repr_html_()
+
+
+def test_titles_state_the_computed_values(eager):
+    moved = eager.answers().query("precision == 'bfloat16'")["candidate_vs_reference"].max()
+    assert f"moved by at most {moved:.2g} in bfloat16" in repr(figures.answer_deltas(eager))
+    assert all(row.low < row.ratio < row.high for row in eager.latency().itertuples())
+    assert [len(timing.stock) for timing in eager.evidence.timings] == [5, 5]
+
+
+def test_a_result_converts_to_frames_and_to_a_truth_value(eager, check):
+    assert list(eager.to_frame()) == ["name", "verdict", "reason"]
+    assert set(eager.positions()["path"]) == {"forward pass", "decoding alone", "decoding in a batch"}
+    assert eager
+    assert not check("torch+eager", limit=2, dtype="float32")
+
+
+def test_a_long_table_says_that_it_is_cut():
+    assert "The first 12 of 40 rows" in Table(pd.DataFrame({"n": range(40)}))._repr_html_()
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ('File "/home/someone/port/model.py", line 3', 'File "…/model.py", line 3'),
+        ("cache_dir=/srv/models/a", "cache_dir=…/a"),
+        ("see file:///srv/models/a", "see …/a"),
+        ("token hf_" + "x" * 30, "token [secret]"),
+        ("key s3cr3t-value", "key [secret]"),
+        ("https://example.org/a/b and org/model/x and 3/4/5", "https://example.org/a/b and org/model/x and 3/4/5"),
+    ],
+)
+def test_scrub(text, expected, monkeypatch):
+    monkeypatch.setenv("SERVICE_API_KEY", "s3cr3t-value")
+    assert scrub(text) == expected
+
+
+def test_a_path_under_the_working_directory_becomes_relative(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert public_name(str(tmp_path / "models" / "a")) == "models/a"
