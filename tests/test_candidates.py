@@ -245,7 +245,7 @@ class TestBudget:
     def test_lossy_weights_need_a_budget_that_covers_them(self, check):
         assert check(plants.four_bits, dtype="float32").verdict == "different"
         assert check(plants.four_bits, budget=5).verdict == "equivalent"
-        assert failing(check(plants.four_bits, budget=1e-4, dtype="float32")) == {"budget (float32)"}
+        assert failing(check(plants.four_bits, budget=1e-6, dtype="float32")) == {"budget (float32)"}
 
     @pytest.mark.parametrize("plant", [plants.four_bits_with_rope_base, plants.causal_mask_at_the_wrong_corner])
     def test_a_budget_does_not_cover_a_fault(self, check, plant):

@@ -115,9 +115,9 @@ def interval(rng, cases, length, ratio):
 
 def test_intervals_hold_the_true_ratio():
     rng = np.random.default_rng(0)
-    found = pd.DataFrame([interval(rng, 10, 40, 2.0) for _ in range(100)])
-    assert (found["low"] <= 2).all()
-    assert (found["high"] >= 2).mean() >= 0.95
+    found = pd.DataFrame([interval(rng, 10, 40, 2.0) for _ in range(2000)])
+    assert (found["low"] > 2).mean() <= 0.003  # 0.1% is promised, which is 2 of these runs
+    assert (found["high"] < 2).mean() <= 0.06  # and here 5%
 
 
 def test_more_tokens_of_one_case_are_not_more_cases():

@@ -40,12 +40,12 @@ def test_a_recording_gets_the_verdict_of_a_live_run(check, recorded, reference):
 
 def test_two_recordings_are_judged_with_no_engine(recorded):
     code = (
-        "import sys; sys.modules.update(dict.fromkeys(['torch', 'transformers', 'mlx', 'mlx_lm', 'huggingface_hub']))\n"
-        "import parity_lib, parity_lib.report.figures\n"
-        "print(parity_lib.check(candidate=sys.argv[1], reference=sys.argv[2]).verdict)"
+        "import sys, parity_lib, parity_lib.report.figures\n"
+        "print(parity_lib.check(candidate=sys.argv[1], reference=sys.argv[2]).verdict)\n"
+        "print(*{'torch', 'transformers', 'mlx', 'mlx_lm', 'huggingface_hub'} & set(sys.modules))"
     )
     output = subprocess.check_output([sys.executable, "-c", code, recorded / "eager_attention", recorded / "torch"])
-    assert output == b"equivalent\n"
+    assert output == b"equivalent\n\n"
 
 
 def test_only_torch_s_recording_has_a_floor(check, recorded):

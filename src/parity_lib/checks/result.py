@@ -131,7 +131,7 @@ class Result:
             table, words = rung.positions["forward"], self.evidence.words
             sums = table.groupby("item")[["logits", "logits_floor"]].sum()
             for item, ratio in np.sqrt(sums["logits"] / sums["logits_floor"]).nlargest(count).items():
-                row = table.loc[table["item"] == item, "kl"].idxmax()
+                row = (table["kl"] - table["kl_floor"])[table["item"] == item].idxmax()
                 case, position = self.evidence.inputs.cases[item], table.at[row, "position"]
                 end = len(case.ids) if self.evidence.inputs.task == "classifier" else position + 1
                 rows.append(

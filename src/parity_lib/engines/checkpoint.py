@@ -2,6 +2,7 @@
 
 import json
 import re
+import warnings
 from collections import Counter
 from dataclasses import dataclass
 from functools import cache, cached_property
@@ -120,7 +121,8 @@ class _SlowDownloads(tqdm):
 def _download(name: str, with_code: bool) -> Path:
     """Asked once a process, so that every step of a run has the same revision."""
     try:
-        from huggingface_hub import snapshot_download
+        with warnings.catch_warnings(action="ignore"):  # in a notebook, it asks for the widgets that are not wanted
+            from huggingface_hub import snapshot_download
     except ImportError:
         raise ParityError("a hub model needs an engine; in a checkout of parity, run: pip install '.[torch]'") from None
 

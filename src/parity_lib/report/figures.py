@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import seaborn as sns
-from matplotlib.ticker import FuncFormatter, NullFormatter
+from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
 from parity_lib.checks.result import Result
 from parity_lib.checks.rung import NAMES, RungAnalysis
@@ -54,7 +54,7 @@ def slices(result: Result) -> Plot | Table:
                 clip_on=False,
             )
             panel.set(xscale="log", xlim=(left, right), title=rung.precision, xlabel="error / floor")
-            _plain_ticks(panel.xaxis)
+            _plain_ticks(panel.xaxis, decades=np.log10(right / left))
         axes[0].set_yticks(range(len(labels)), labels)
         axes[0].set_ylim(len(labels) - 0.4, -0.6)
     return plot
@@ -73,7 +73,8 @@ def _plotted_slices(rung: RungAnalysis) -> pd.DataFrame:
     return pd.concat(parts) if parts else pd.DataFrame()
 
 
-def _plain_ticks(axis: Any) -> None:
+def _plain_ticks(axis: Any, decades: float) -> None:
+    axis.set_major_locator(LogLocator(subs=(1, 2, 5) if decades < 3 else (1,), numticks=12))
     axis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:,g}" if value < 1e6 else f"{value:.0e}"))
     axis.set_minor_formatter(NullFormatter())
 
@@ -123,10 +124,16 @@ def answer_deltas(result: Result) -> Plot | Table:
             bottom = max(min(table["candidate_vs_reference"].min(), top / 100) / 2, top * 1e-5)
             bottom = bottom if np.isfinite(bottom) else top / 100
             panel.axhspan(bottom, top, label="within rounding", **BAND)
-            for path, marker in (("stock", "s"), ("candidate", "o")):
+            for path, marker, scale in (("stock", "s", 1.8), ("candidate", "o", 1.0)):
                 if path == "candidate" or rung.precision != "float32":
                     deltas = table[f"{path}_vs_reference"].clip(bottom)
-                    style = {"color": COLOURS[path], "marker": marker, "s": size, "label": path, "clip_on": False}
+                    style = {
+                        "color": COLOURS[path],
+                        "marker": marker,
+                        "s": scale * size,
+                        "label": path,
+                        "clip_on": False,
+                    }
                     sns.scatterplot(x=table.index, y=deltas, ax=panel, legend=False, **style)
             middles = table.reset_index().groupby("kind")["index"]
             for edge in middles.min().iloc[1:]:

@@ -15,6 +15,7 @@ from parity_lib.checks.verdicts import figure
 
 TEMPLATES = Path(__file__).parent / "templates"
 MOST_ROWS = 12
+FLOOR = "The floor is the error that rounding alone gives the reference's own code, measured on these same tokens."
 QUOTED = ("after", "candidate", "reference", "text")
 UNSEEN = re.compile("[\x00-\x1f\x7f\u202a-\u202e\u2066-\u2069]")
 """Control characters, and those that would turn the text around them back to front."""
@@ -39,7 +40,7 @@ class Table:
 
     def _repr_html_(self) -> str:
         if self.frame.empty:
-            return str(_parts().remarks([self.if_empty]))
+            return str(_parts().aside(self.if_empty))
         shown = self.frame.iloc[: self.most_rows]
         rows = [[_cell(column, value) for column, value in row.items()] for row in shown.to_dict("records")]
         caption = f"The first {len(shown)} of {len(self.frame):,} rows." if len(shown) < len(self.frame) else ""
@@ -60,5 +61,6 @@ def pending_html() -> str:
 
 def verdict_html(result: Result) -> str:
     checks = Table(result.to_frame().rename(columns={"name": "check"}), most_rows=None)
-    parts = [_parts().banner(result.verdict, result.sentence), checks._repr_html_(), _parts().remarks(result.notes)]
-    return "".join(map(str, parts))
+    parts = _parts()
+    head = str(parts.banner(result.verdict, result.sentence) + parts.aside(FLOOR))
+    return head + checks._repr_html_() + str(parts.remarks(result.notes))

@@ -65,7 +65,8 @@ def run_notebook(name: str, parameters: Mapping[str, Any]) -> tuple[dict[str, An
 def _execute(notebook: Any, parameters: dict[str, Any], handover: Path) -> Any:
     source = handover.with_name("notebook.ipynb")
     nbformat.write(notebook, source)
-    logging.getLogger("papermill").setLevel(logging.CRITICAL)
+    for library in ("papermill", "asyncio"):  # they would report, at length, what the one message below says
+        logging.getLogger(library).setLevel(logging.CRITICAL)
     environment = {HANDOVER: str(handover), HEADLESS: "terminal" if sys.stderr.isatty() else "log"}
     os.environ.update(environment)
     try:
