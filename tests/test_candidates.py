@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import types
 
 import numpy as np
 import plants
@@ -15,11 +16,12 @@ from parity_lib import Generation, ParityError
 
 def scorer(llama, change=lambda logits, ids: logits):
     """An object that offers `logits` only, and hides its model."""
+    hidden = [llama]
 
     class Scorer:
         @torch.no_grad()
         def logits(self, ids):
-            return change(llama(torch.tensor([ids])).logits[0].float().numpy(), ids)
+            return change(hidden[0](torch.tensor([ids])).logits[0].float().numpy(), ids)
 
     return Scorer()
 
@@ -145,6 +147,52 @@ def test_a_stop_token_may_be_left_off(check, terse):
     assert any(stopped)
 
 
+@pytest.mark.parametrize(("scale", "verdict"), [(1.0, "equivalent"), (1.01, "different")])
+def test_logits_are_judged_where_a_stop_token_is_left_off(check, terse, scale, verdict):
+    class Shows(plants.Chunked):
+        def generate(self, prompts, sampling):
+            kept = [
+                [token for token in each.tokens if token not in sampling.stop_ids]
+                for each in super().generate(prompts, sampling)
+            ]
+            rows = [
+                self.logits(prompt + tokens)[len(prompt) - 1 : -1] for prompt, tokens in zip(prompts, kept, strict=True)
+            ]
+            return [Generation(tokens, logits=scale * logits) for tokens, logits in zip(kept, rows, strict=True)]
+
+    result = check(lambda model, dtype: Shows(plants.stock(model, dtype)), model=terse, dtype="float32")
+    assert verdicts(result)["decoding alone (float32)"] == verdict
+    assert any(item.ending == "silent" for item in result.evidence.rungs[0].block("alone").items)
+
+
+def test_one_token_is_no_decoding(check):
+    assert check(plants.decode_has_other_frequencies, max_tokens=1, dtype="float32").verdict != "equivalent"
+    assert "no step of decoding ran" in check(plants.stock, max_tokens=1, dtype="float32").sentence
+
+
+def test_a_file_runs_once_a_process_and_its_neighbours_come_first(check, tmp_path):
+    (tmp_path / "hypothesis.py").write_text("EPSILON = 1e-6\n")
+    (tmp_path / "port.py").write_text(
+        "import hypothesis, torch, transformers\ntorch.library.define('mine::op', '(Tensor x) -> Tensor')\n"
+        "def load(model, dtype):\n    options = {'dtype': getattr(torch, dtype), 'rms_norm_eps': hypothesis.EPSILON}\n"
+        "    return transformers.AutoModelForCausalLM.from_pretrained(model, **options)\n"
+    )
+    assert "forward pass (float32)" in failing(check(f"{tmp_path}/port.py:load"))
+
+
+def test_a_failure_in_timing_does_not_cost_the_verdict(check):
+    loads = []
+
+    def once(model):
+        loads.append(model)
+        assert len(loads) == 1, "out of memory"
+        return plants.eager_attention(model, "float32")
+
+    result = check(once, latency=True)
+    assert result.passed
+    assert noted(result, "Latency could not be measured")
+
+
 @pytest.mark.parametrize("value", [np.nan, np.inf, -np.inf])
 def test_one_value_that_is_not_finite(check, value):
     def spoil(logits, ids):
@@ -202,7 +250,7 @@ class TestPrecision:
     def test_one_precision_is_read_from_the_parameters(self, check):
         result = check(lambda model: plants.norm_epsilon(model, "float32"))
         assert (result.verdict, [rung.precision for rung in result.rungs]) == ("different", ["float32"])
-        assert noted(result, "found to run in float32")
+        assert noted(result, "point to float32")
 
     def test_without_float32_the_report_says_what_could_hide(self, check):
         result = check(lambda model: scorer(plants.eager_attention(model, "bfloat16")))
@@ -231,12 +279,43 @@ class TestPrecision:
         assert result.verdict == verdict
         assert noted(result, "ignores dtype")
 
-    def test_sixteen_bit_arithmetic_behind_float32_outputs(self, check):
-        result = check(lambda model: scorer(plants.stock(model, "bfloat16"), lambda logits, _: logits + 0.123456))
-        assert (result.verdict, [rung.precision for rung in result.rungs]) == ("equivalent", ["bfloat16"])
+    @pytest.mark.parametrize(("plant", "verdict"), [(plants.stock, "equivalent"), (plants.rope_base, "different")])
+    def test_a_constant_added_in_float32_does_not_raise_the_floor(self, check, plant, verdict):
+        def candidate(model, dtype):
+            assert dtype != "float32"
+            return scorer(plant(model, dtype), lambda logits, _: logits + 200.123)
 
-    def test_a_checkpoint_converted_to_16_bits_is_honest(self, check, llama, tmp_path):
-        converted = tiny.save(plants.stock(llama, "bfloat16"), tiny.tokenizer(), tmp_path / "converted")
+        result = check(candidate)
+        assert (result.verdict, [rung.precision for rung in result.rungs]) == (verdict, ["bfloat16"])
+
+    def test_float32_outputs_of_unknown_arithmetic_do_not_pass_as_16_bits(self, check):
+        result = check(lambda model: scorer(plants.stock(model, "bfloat16"), lambda logits, _: logits + 0.123456))
+        assert (result.verdict, verdicts(result)["precision"]) == ("inconclusive", "inconclusive")
+
+    def test_a_model_in_a_closure_tells_its_precision(self, check):
+        def candidate(model):
+            llama = plants.stock(model, "bfloat16")
+            return types.SimpleNamespace(logits=lambda ids: llama(torch.tensor([ids])).logits.float().log_softmax(-1))
+
+        assert check(candidate).verdict == "equivalent"
+
+    def test_equal_tokens_do_not_cancel_the_climb(self, check):
+        result = check(generating(lambda generation, _: generation), max_tokens=2)
+        assert [rung.precision for rung in result.rungs] == ["bfloat16", "float32"]
+
+    def test_a_decoder_that_cannot_climb_still_has_its_forward_pass_judged(self, check):
+        def candidate(model, dtype):
+            chunked = plants.Chunked(plants.norm_epsilon(model, dtype))
+            chunked.generate = chunked.generate if dtype != "float32" else lambda *_: 1 / 0
+            return chunked
+
+        result = check(candidate)
+        assert "forward pass (float32)" in failing(result)
+        assert noted(result, "Decoding could not be checked in full in float32")
+
+    @pytest.mark.parametrize("stored", ["bfloat16", "float16"])
+    def test_a_checkpoint_converted_to_16_bits_is_honest(self, check, llama, tmp_path, stored):
+        converted = tiny.save(plants.stock(llama, stored), tiny.tokenizer(), tmp_path / "converted")
         assert check("torch+eager", candidate_model=converted).verdict == "equivalent"
         assert check("torch+eager", candidate_model=converted, dtype="float32").verdict == "different"
 
@@ -257,7 +336,7 @@ class TestBudget:
         class Packed(torch.nn.Module):
             def __init__(self, linear):
                 super().__init__()
-                self.in_features, self.step = linear.in_features, linear.weight.detach().abs().max() / 127
+                self.step = linear.weight.detach().abs().max() / 127
                 self.codes = (linear.weight.detach() / self.step).round().to(torch.int8)
 
             def forward(self, x):
@@ -266,15 +345,33 @@ class TestBudget:
         def packed(model, dtype):
             llama = plants.attention_scale(model, dtype)
             llama.model.layers[0].mlp.up_proj = Packed(llama.model.layers[0].mlp.up_proj)
-            return llama
+            return Holder(llama)
+
+        class Holder(torch.nn.Module):
+            def __init__(self, inner):
+                super().__init__()
+                self.inner = inner
+
+            def logits(self, ids):
+                return self.inner(torch.tensor([ids]))
 
         result = check(packed, budget=50, dtype="float32")
         assert (result.verdict, result.rungs[0].rung.weights) == ("different", "candidate")
 
+    def test_a_budget_does_not_cover_a_shifted_norm(self, check):
+        def shifted(model, dtype):
+            llama = plants.four_bits(model, dtype)
+            llama.model.norm.weight.data += 1
+            return llama
+
+        result = check(shifted, budget=50, dtype="float32")
+        assert not result.passed
+        assert "model.norm.weight is further" in reason(result, "budget (float32)")
+
     def test_hidden_weights_leave_a_warning(self, check):
         result = check(lambda model, dtype: scorer(plants.four_bits(model, dtype)), budget=5)
         assert result.verdict == "equivalent"
-        assert noted(result, "a fault could hide in the budget")
+        assert result.sentence.endswith("A fault could hide in that budget.")
 
     def test_tokens_alone_cannot_show_a_budget(self, check):
         result = check(lambda model, dtype: generator(plants.four_bits(model, dtype)), budget=5, dtype="float32")
@@ -293,6 +390,9 @@ class TestInputs:
             return plants.stock(model, dtype), tiny.tokenizer(wrap=True)
 
         assert failing(check(with_two_bos, dtype="float32")) == {"token ids"}
+
+    def test_another_stop_token(self, check, terse):
+        assert "its checkpoint stops at" in check("torch", candidate_model=terse, dtype="float32").sentence
 
     def test_another_vocabulary(self, check, llama_copy):
         tiny.tokenizer(size=650).save_pretrained(llama_copy)

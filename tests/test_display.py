@@ -1,5 +1,6 @@
 """What a result looks like in a notebook, and what is kept out of it."""
 
+import nbformat
 import pandas as pd
 import plants
 import pytest
@@ -8,6 +9,7 @@ from test_candidates import generating, scoring
 from parity_lib.privacy import public_name, scrub
 from parity_lib.report import figures, tables
 from parity_lib.report.pages import Table
+from parity_lib.report.render import clean
 
 VIEWS = [
     figures.slices, figures.error_by_position, figures.answer_deltas, figures.latency,
@@ -55,6 +57,7 @@ def test_a_long_table_says_that_it_is_cut():
         ('File "/home/someone/port/model.py", line 3', 'File "…/model.py", line 3'),
         ("cache_dir=/srv/models/a", "cache_dir=…/a"),
         ("see file:///srv/models/a", "see …/a"),
+        ("https://bob:hunter2@example.org/a", "https://[secret]@example.org/a"),
         ("token hf_" + "x" * 30, "token [secret]"),
         ("key s3cr3t-value", "key [secret]"),
         ("https://example.org/a/b and org/model/x and 3/4/5", "https://example.org/a/b and org/model/x and 3/4/5"),
@@ -68,3 +71,10 @@ def test_scrub(text, expected, monkeypatch):
 def test_a_path_under_the_working_directory_becomes_relative(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     assert public_name(str(tmp_path / "models" / "a")) == "models/a"
+    assert public_name("../../home/alice/model") == "…/model"
+
+
+def test_paths_typed_into_a_cell_are_shortened():
+    notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell('model = "/Users/Jane Doe/secret/model"')])
+    clean(notebook, {})
+    assert notebook.cells[0].source == 'model = "…/model"'

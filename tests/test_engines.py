@@ -88,6 +88,7 @@ class TestEncoders:
         assert result.verdict == "equivalent"
         assert question.pieces[question.answer_row].strip() == "<mask>"
         assert len(result.answers()) == 6
+        assert noted(result, "Batches and their padding were not checked")
 
     @pytest.mark.parametrize("fault", [{"local_attention": 18}, {"hidden_activation": "gelu_pytorch_tanh"}], ids=str)
     def test_faults_of_a_masked_model(self, check, masked, fault):

@@ -1,7 +1,6 @@
 """A report is replaced whole or not at all, and nothing else in its folder is touched."""
 
 import errno
-import json
 import os
 import resource
 import signal
@@ -10,12 +9,13 @@ import pytest
 
 from parity_lib import ParityError
 from parity_lib.report import folder as folders
-from parity_lib.report.folder import claim, publish
+from parity_lib.report.folder import RENDERED, claim, publish, verdict_file
 
 
-def report(name):
-    files = {"verdict.json": json.dumps({"format": "parity-verdict/1", "name": name}), "report.html": name}
-    return {path: text.encode() for path, text in (files | {"evidence/evidence.json": name}).items()}
+def report(name, **more):
+    files = {"report.html": name.encode(), "evidence/evidence.json": name.encode()}
+    files |= {f"report.{suffix}": data for suffix, data in more.items()}
+    return files | {"verdict.json": verdict_file({"format": "parity-verdict/1", "name": name}, dict.fromkeys(files))}
 
 
 def contents(folder):
@@ -23,7 +23,7 @@ def contents(folder):
 
 
 def test_the_user_s_files_stay_and_the_old_report_s_go(tmp_path):
-    publish(tmp_path, report("old") | {"report.ipynb": b"old"})
+    publish(tmp_path, report("old", ipynb=b"old"))
     own = {"notes.txt": b"mine", "evidence/photo.png": b"mine too"}
     for name, data in own.items():
         (tmp_path / name).write_bytes(data)
@@ -34,10 +34,19 @@ def test_the_user_s_files_stay_and_the_old_report_s_go(tmp_path):
 @pytest.mark.parametrize("name", ["report.html", "verdict.json", "evidence"])
 def test_a_file_that_only_has_a_report_s_name_is_never_replaced(tmp_path, name):
     (tmp_path / name).write_text("mine")
-    for attempt in (lambda: claim(tmp_path), lambda: publish(tmp_path, report("new"))):
+    for attempt in (lambda: claim(tmp_path, more=RENDERED), lambda: publish(tmp_path, report("new"))):
         with pytest.raises(ParityError, match="is in the way"):
             attempt()
     assert contents(tmp_path) == {name: b"mine"}
+
+
+def test_a_notebook_that_the_previous_report_did_not_list_is_the_user_s(tmp_path):
+    publish(tmp_path, report("old"))
+    (tmp_path / "report.ipynb").write_text("mine")
+    publish(tmp_path, report("new"))
+    with pytest.raises(ParityError, match="is in the way"):
+        publish(tmp_path, report("newer", ipynb=b"ours"))
+    assert contents(tmp_path) == report("new") | {"report.ipynb": b"mine"}
 
 
 def test_a_file_is_no_folder(tmp_path):
@@ -54,7 +63,7 @@ def test_a_write_that_runs_out_of_room(tmp_path, previous):
     resource.setrlimit(resource.RLIMIT_FSIZE, (1000, limits[1]))
     try:
         with pytest.raises(ParityError, match="what it held before is unchanged"):
-            publish(tmp_path / "out", report("new") | {"report.ipynb": b"x" * 2000})
+            publish(tmp_path / "out", report("new", ipynb=b"x" * 2000))
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert contents(tmp_path / "out") == previous
@@ -82,7 +91,7 @@ def test_a_swap_that_fails_at_any_step_is_undone(tmp_path, monkeypatch, at):
     publish(tmp_path, report("old"))
     failing_move(monkeypatch, at, disk_full)
     with pytest.raises(ParityError, match="No space left"):
-        publish(tmp_path, report("new") | {"report.ipynb": b"new"})
+        publish(tmp_path, report("new", ipynb=b"new"))
     assert contents(tmp_path) == report("old")
 
 

@@ -1,5 +1,6 @@
 """The shipped notebooks, executed by `parity run` and by plain papermill, and what can go wrong on the way."""
 
+import functools
 import json
 import os
 import re
@@ -165,6 +166,11 @@ class TestARunThatDoesNotEnd:
         assert (done.returncode, done.stdout) == (2, "")
         assert message in done.stderr
 
+    def test_with_two_verdicts(self, tmp_path, out, finished):
+        done = run("parity_lib", "run", own_notebook(tmp_path, finished, finished), "--out", out, cwd=tmp_path)
+        assert done.returncode == 2
+        assert "ran twice" in done.stderr
+
     def test_without_a_verdict(self, tmp_path, out):
         done = run("parity_lib", "run", own_notebook(tmp_path, "pass"), "--out", out, cwd=tmp_path)
         assert done.returncode == 2
@@ -181,7 +187,9 @@ class TestARunThatDoesNotEnd:
             "import time\ndef load(model):\n    open('started', 'w').close()\n    time.sleep(600)\n"
         )
         arguments = command("parity_lib", "run", "torch", "--out", out, model=llama, candidate="slow.py:load")
-        process = subprocess.Popen(arguments, cwd=tmp_path, stderr=subprocess.PIPE, text=True)
+        # A shell's background job ignores SIGINT, and so would its children.
+        listen = functools.partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+        process = subprocess.Popen(arguments, cwd=tmp_path, stderr=subprocess.PIPE, text=True, preexec_fn=listen)
         while not (tmp_path / "started").exists():
             assert process.poll() is None
             time.sleep(0.1)

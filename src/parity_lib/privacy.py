@@ -7,15 +7,17 @@ from pathlib import Path
 # Two or more components from the root, and not the tail of a URL, a relative path or a closing tag.
 ABSOLUTE_PATH = re.compile(r"(?<![\w.:/<…+=-])(?:file://)?(?:/[\w.@+~-]+){2,}|(?<=[=:])(?:/[\w.@+~-]+){2,}")
 HUB_TOKEN = re.compile(r"\bhf_[A-Za-z0-9]{20,}")
+URL_LOGIN = re.compile(r"(?<=://)[^/\s@]+@")
 SECRET_NAME = re.compile(r"(?:^|_)(?:TOKEN|SECRET|PASSWORD|KEY|APIKEY)(?:_|$)", re.IGNORECASE)
 SHORTEST_SECRET = 8
 
 
 def public_name(name: str) -> str:
     """A hub name or a relative path as it is; of any other path, only the part that is not about this machine."""
-    path = Path(name).expanduser()
-    if not path.is_absolute():
+    path = Path(os.path.expanduser(name))  # noqa: PTH111 (Path.expanduser raises for a name that is no user's)
+    if not path.is_absolute() and ".." not in path.parts:
         return name
+    path = Path(os.path.normpath(path.absolute()))
     here = Path.cwd()
     if path.is_relative_to(here) and here != Path(here.root):
         return path.relative_to(here).as_posix()
@@ -27,5 +29,9 @@ def scrub(text: str) -> str:
     for name, value in os.environ.items():
         if SECRET_NAME.search(name) and len(value) >= SHORTEST_SECRET:
             text = text.replace(value, "[secret]")
-    text = HUB_TOKEN.sub("[secret]", text)
+    text = URL_LOGIN.sub("[secret]@", HUB_TOKEN.sub("[secret]", text))
+    # A space ends a path for the pattern below, so the folders that are known by name go first.
+    for folder, stand_in in ((Path.cwd(), ""), (Path.home(), "/home/")):
+        if " " in str(folder):
+            text = text.replace(f"{folder}/", stand_in)
     return ABSOLUTE_PATH.sub(lambda match: public_name(match[0].removeprefix("file://")), text)

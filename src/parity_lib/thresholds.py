@@ -45,6 +45,8 @@ class Thresholds(BaseModel):
     """A router's choice is a tie within this margin, relative to its logits."""
     most_router_ties: float = 0.25
     """The share of cases in which a float32 router tie may explain a jump in the error."""
+    estimated_kl: float = 1.5
+    """A KL that is estimated from traces may be off by this factor, and a budget's bounds are widened by it."""
     far_below: float = 0.75
     """An error under this multiple of the floor is not what the declared precision produces."""
     surely_finer: float = 0.1

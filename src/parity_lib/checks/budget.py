@@ -23,6 +23,8 @@ def check_budget(analysis: RungAnalysis) -> Check | None:
     cases = rows.groupby(analysis.positions["forward"]["group"]).sum()
     mean = float(rows["loss"].mean())
     low, high = clustered_ratio(cases["loss"].to_numpy(), cases["n"].to_numpy(), thresholds.confidence)
+    if not rung.exact:
+        low, high = low / thresholds.estimated_kl, high * thresholds.estimated_kl
     rounding = thresholds.ratio[rung.precision] ** 2 * float(block.floor.kl.mean())
     budget = analysis.evidence.parameters["budget"]
 
@@ -31,6 +33,13 @@ def check_budget(analysis: RungAnalysis) -> Check | None:
     allowed = (budget or 0.0) + rounding
     if low > allowed:
         return Check(name, "different", f"{cost}, and {stated}")
+    if rung.altered:
+        return Check(
+            name,
+            "inconclusive",
+            f"its {rung.altered} is further from the original than quantization takes a tensor, and a budget does not "
+            "cover that; if it was rescaled on purpose, give the rescaled checkpoint as model",
+        )
     if high > allowed or len(cases) < thresholds.fewest_cases:
         return Check(name, "inconclusive", f"{cost}, and {stated}; more cases would narrow it")
     besides = f", besides {figure(rounding)} for rounding" if high > (budget or 0.0) else ""

@@ -9,6 +9,11 @@ SHOWN_TOKENS = 4
 def check_inputs(evidence: Evidence) -> Check | None:
     """None where the candidate has no tokenizer to compare."""
     mismatches, cases = evidence.mismatches, evidence.inputs.cases
+    if evidence.other_stop_ids and not mismatches:
+        expected, found = evidence.other_stop_ids
+        return Check(
+            "token ids", "different", f"its checkpoint stops at the tokens {found}, and the reference's at {expected}"
+        )
     if mismatches is None:
         return None
     if not mismatches:
@@ -38,7 +43,7 @@ def input_notes(evidence: Evidence) -> list[str]:
     inputs, notes = evidence.inputs, []
     if len(inputs.cases) < inputs.available:
         notes.append(f"limit kept {len(inputs.cases)} of the workload's {inputs.available:,} cases.")
-    if evidence.mismatches is None:
+    if evidence.mismatches is None and evidence.candidate.engine.partition("+")[0] != "torch":
         notes.append(
             "Tokenization was not checked: the candidate has no tokenizer of its own, and ran the reference's ids."
         )

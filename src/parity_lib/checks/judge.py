@@ -48,6 +48,9 @@ def _not_checked(evidence: Evidence, analyses: list[RungAnalysis]) -> list[str]:
             decodable = any(case.decode for case in evidence.inputs.cases)
             why = "the candidate has no generate" if decodable else "every case has decode set to false"
             notes.append(f"Decoding was not checked: {why}.")
+        elif "batch" not in first.positions:
+            why = "only one case is decoded" if evidence.inputs.task == "causal" else "each case is scored alone"
+            notes.append(f"Batches and their padding were not checked: {why}.")
         if not first.rung.exact:
             notes.append(
                 "A recording keeps no whole logits, so errors are estimated from its top tokens and sketches. "
@@ -71,7 +74,8 @@ def _sentence(evidence: Evidence, analyses: list[RungAnalysis], checks: list[Che
         precisions = " and ".join(each.precision for each in analyses)
         return f"{candidate} gives the answers of {reference} bit for bit, in {precisions}."
     if budgets := [check for check in checks if check.name.startswith("budget")]:
-        return f"{candidate} is within its budget of {reference}: {budgets[0].reason}."
+        caveat = " A fault could hide in that budget." if any(each.lossy for each in analyses) else ""
+        return f"{candidate} is within its budget of {reference}: {budgets[0].reason}.{caveat}"
     ratios = [(each.ratio(), each) for each in analyses]
     measured = [
         f"{figure(ratio)} times the floor in {each.precision} (limit {figure(each.limit)})"

@@ -6,7 +6,7 @@ import pandas as pd
 from parity_lib.arrays import Array
 from parity_lib.evidence.records import Block, Evidence, Rung
 from parity_lib.evidence.trace import ANY_STOP, Errors
-from parity_lib.precision import EPSILON
+from parity_lib.precision import EPSILON, Precision
 
 JUMP = 4.0
 """An error this many times the limit, at a router's tie, is a change of expert."""
@@ -28,6 +28,11 @@ def positions(evidence: Evidence, rung: Rung, block: Block) -> pd.DataFrame:
     if block.mode != "forward":
         table = table.assign(**_decoding(evidence, block, table["gap_floor"].to_numpy(), unit))
     return table.assign(excused=_after_router_ties(evidence, rung, table))
+
+
+def shown(table: pd.DataFrame) -> Array:
+    """Every row but that of a stop token which was left off: the candidate gave no numbers for it."""
+    return (table["token"] != ANY_STOP).to_numpy() if "token" in table else np.ones(len(table), bool)
 
 
 def _where(evidence: Evidence, block: Block) -> pd.DataFrame:
@@ -58,18 +63,18 @@ def _columns(errors: Errors) -> dict[str, Array]:
 def _floor(evidence: Evidence, rung: Rung, block: Block) -> tuple[Errors, Array]:
     """The measured floor, raised to what it costs merely to write the logits down at this precision."""
 
-    def rounding(size: Array) -> Array:
+    def rounding(size: Array, precision: Precision) -> Array:
         """The variance of rounding a number of this size."""
-        least, most = evidence.thresholds.logit_range[rung.precision]
-        return (EPSILON[rung.precision] * np.nan_to_num(size).clip(least, most) / 4) ** 2
+        return (EPSILON[precision] * size.clip(*evidence.thresholds.logit_range[precision]) / 4) ** 2
 
-    expected, top = (
-        np.nan_to_num(trace.top_logits[:, 0]).astype(float)
-        for trace in (block.reference, block.candidate or block.reference)
+    traces = (block.reference, block.candidate or block.reference)
+    expected, top = (np.nan_to_num(trace.top_logits[:, 0], posinf=0, neginf=0).astype(float) for trace in traces)
+    # A constant added to all logits costs digits only in the format that they come out in.
+    offset, written = np.abs(top - expected), rung.outputs or rung.precision
+    bulk = np.maximum(
+        rounding(offset + np.minimum(offset, np.abs(expected)), written), rounding(0 * top, rung.precision)
     )
-    # The stock path has paid for rounding the reference's logits. A constant added to all of them costs more.
-    offset = np.abs(top - expected)
-    unit, bulk = rounding(np.maximum(np.abs(top), offset)), rounding(offset + np.minimum(offset, np.abs(expected)))
+    unit = np.maximum(rounding(np.abs(expected), rung.precision), rounding(np.maximum(np.abs(top), offset), written))
     with np.errstate(invalid="ignore"):
         undecided = np.nan_to_num(1 - np.exp(2 * block.reference.top_logprobs).sum(axis=1)).clip(EPSILON["float32"])
     bands = np.broadcast_to(bulk[:, None], block.floor.bands.shape)
@@ -110,6 +115,7 @@ def _after_router_ties(evidence: Evidence, rung: Rung, table: pd.DataFrame) -> A
     if rung.precision != "float32" or not {"router_tie", "logits"} <= set(table):
         return nothing
     jumped = table["logits"] > (JUMP * evidence.thresholds.ratio["float32"]) ** 2 * table["logits_floor"]
+    jumped &= shown(table)
     since = jumped.groupby(table["item"]).cummax()
     first = since & (since.groupby(table["item"]).cumsum() == 1)
     tied = table.loc[first & table["router_tie"], "item"]

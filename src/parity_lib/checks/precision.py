@@ -1,5 +1,7 @@
 """Which precision the candidate is judged at, and what that leaves unseen."""
 
+import math
+
 from parity_lib.checks.rung import RungAnalysis
 from parity_lib.checks.verdicts import Check, figure, passes, worst
 from parity_lib.precision import coarser
@@ -21,17 +23,14 @@ def settle_precision(analyses: list[RungAnalysis]) -> tuple[list[RungAnalysis], 
         return analyses, None
 
     # It has one precision and hides its parameters. Its outputs are float32, but its arithmetic may not be.
-    ratio = first.ratio()
-    hint = first.ratio("logprob") if ratio is None else ratio
+    ratio = next((ratio for ratio in (first.ratio(), first.ratio("logprob")) if ratio is not None), math.inf)
     if first.lossy:
         return [first], None
-    if hint is not None and (hint < thresholds.surely_finer or passes(worst(check.verdict for check in last.checks))):
+    if ratio < thresholds.surely_finer or passes(worst(check.verdict for check in last.checks)):
         return [last], None
-    if ratio is None or ratio >= thresholds.far_below:
-        return [first], None
     reason = (
-        f"its error is only {figure(ratio)} times what {asked} costs, yet more than float32 allows, so its precision "
-        "is unclear; let the function take dtype, or set dtype to what it really runs in"
+        f"its outputs are float32 whatever dtype says, and its error is more than float32 allows and {figure(ratio)} "
+        f"times what {asked} costs; if it computes in {asked}, let the function take dtype and raise for float32"
     )
     return [first], Check("precision", "inconclusive", reason)
 
@@ -43,7 +42,8 @@ def precision_notes(analyses: list[RungAnalysis]) -> list[str]:
     asked, ratio = first.rung.asked, first.ratio()
     if coarser(asked, first.precision):
         notes.append(
-            f"dtype is {asked}, but the candidate was found to run in {first.precision}, and was judged there."
+            f"dtype is {asked}, but the candidate's parameters and outputs point to {first.precision}, so it was "
+            "judged there. A path that mixes precisions should take dtype, and use float32 throughout when asked."
         )
     elif asked != "float32" and ratio is not None and ratio < first.thresholds.far_below and not first.lossy:
         notes.append(
@@ -51,7 +51,7 @@ def precision_notes(analyses: list[RungAnalysis]) -> list[str]:
             "probably does some of its arithmetic in a finer format."
         )
     if all(analysis.precision != "float32" for analysis in analyses) and not first.lossy:
-        floor = float(first.rung.blocks[0].floor.kl.mean())
+        floor = float(first.positions[first.rung.blocks[0].mode]["kl_floor"].mean())
         if first.evidence.parameters["require"] != "identical":
             notes.append(
                 f"The candidate's logic was not checked in float32. A fault that adds less than "

@@ -110,6 +110,8 @@ class RungAnalysis:
 
     def _too_few_tokens(self, block: Block, unless_scored: bool = False) -> Finding | None:
         table, scored = self.positions[block.mode], "forward" in self.positions
+        if block.mode != "forward" and table["step"].max() == 0:
+            return "inconclusive", "every generation is one token long, so no step of decoding ran; raise max_tokens"
         needed = self.thresholds.fewest_tokens if scored else self.thresholds.fewest_tokens_alone
         if "logits" in table or "logprob" in table or len(table) >= needed or (scored and unless_scored):
             return None

@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 
 from parity_lib.checks.intervals import Slicing
+from parity_lib.checks.positions import shown
 from parity_lib.checks.verdicts import Verdict, count, figure
 from parity_lib.evidence.records import Mode
 from parity_lib.evidence.trace import BANDS
@@ -46,8 +47,9 @@ def slice_ratios(table: pd.DataFrame, mode: Mode, standard: Standard, prove: boo
     Any slice can show a difference. If `prove`, each broad one must also show equivalence; a narrow one has too
     little data for that, and is inconclusive only where its estimate is over the limit.
     """
-    table, limit, thresholds = table[~table["excused"]], standard.limit, standard.thresholds
-    if not (metrics := [metric for metric in METRICS if metric in table]):
+    table, limit, thresholds = table[~table["excused"] & shown(table)], standard.limit, standard.thresholds
+    metrics = [metric for metric in METRICS if metric in table]
+    if table.empty or not metrics:
         return pd.DataFrame(columns=COLUMNS)
     groups, weight = table["group"].to_numpy(), table["weight"].to_numpy()
     slicings = {facet: Slicing(np.asarray(labels, str), groups) for facet, labels in _facets(table, mode).items()}

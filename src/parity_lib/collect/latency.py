@@ -5,7 +5,9 @@ from parity_lib.collect.reference import Reference
 from parity_lib.engines.base import Load
 from parity_lib.engines.host import open_session
 from parity_lib.engines.spec import parse_engine
+from parity_lib.errors import ParityError
 from parity_lib.evidence.records import Evidence, Timing
+from parity_lib.privacy import scrub
 from parity_lib.progress import track
 from parity_lib.sampling import Sampling
 from parity_lib.settings import Settings
@@ -18,9 +20,17 @@ DECODE_TOKENS = 6
 
 def time_paths(evidence: Evidence, settings: Settings) -> list[Timing]:
     """After a warm-up the two paths take turns, so that a busy machine slows both. Recordings cannot take turns."""
-    engine, inputs = parse_engine(settings.candidate), evidence.inputs
-    if "recording" in (engine.kind, parse_engine(settings.reference).kind):
+    if "recording" in (parse_engine(settings.candidate).kind, parse_engine(settings.reference).kind):
         return []
+    try:
+        return _take_turns(evidence, settings)
+    except ParityError as error:  # two models may not fit where one did, and that must not cost the verdict
+        evidence.notes.append(scrub(f"Latency could not be measured ({error})."))
+        return []
+
+
+def _take_turns(evidence: Evidence, settings: Settings) -> list[Timing]:
+    engine, inputs = parse_engine(settings.candidate), evidence.inputs
     reference = Reference(settings, inputs)
     request = Load(engine, checkpoint_of(settings, "candidate"), settings.dtype, settings.device)
     with (
@@ -33,7 +43,9 @@ def time_paths(evidence: Evidence, settings: Settings) -> list[Timing]:
         if loaded.scores:
             jobs[f"score {len(ids)} tokens"] = (ids, None)
         if loaded.generates and stock_loaded.generates:
-            jobs[f"decode {DECODE_TOKENS} tokens"] = (ids[:DECODE_PROMPT_TOKENS], Sampling(max_tokens=DECODE_TOKENS))
+            # The last token of the vocabulary stands in for the stop tokens, so that both paths run every step.
+            sampling = Sampling(max_tokens=DECODE_TOKENS, stop_ids=(inputs.width - 1,))
+            jobs[f"decode {DECODE_TOKENS} tokens"] = (ids[:DECODE_PROMPT_TOKENS], sampling)
 
         timings = [Timing(work=work, stock=[], candidate=[]) for work in jobs]
         for repeat in track(range(1 + REPEATS), "timing"):

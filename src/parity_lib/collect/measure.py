@@ -9,13 +9,14 @@ from parity_lib.collect.provenance import spell
 from parity_lib.collect.record import Leftovers
 from parity_lib.collect.recorded import rung_from_recordings
 from parity_lib.collect.reference import Reference
-from parity_lib.engines.base import Weights
+from parity_lib.engines.base import Misfit, Weights
 from parity_lib.errors import ParityError
 from parity_lib.evidence.floor import float32_floor
 from parity_lib.evidence.inputs import Inputs
 from parity_lib.evidence.records import Block, Evidence, Recording, Run, Rung, Section, Whose
 from parity_lib.evidence.scores import Scores
 from parity_lib.evidence.trace import Errors, Trace, estimate
+from parity_lib.precision import coarser
 from parity_lib.settings import Settings
 
 
@@ -41,14 +42,17 @@ def measure(recording: Recording, inputs: Inputs, settings: Settings) -> Evidenc
         words = spell(reference.checkpoint, inputs, [], [block.reference for rung in rungs for block in rung.blocks])
         if reference.checkpoint.mlx_quantized:
             notes.append("The checkpoint exists only quantized, so the reference holds its dequantized weights.")
+    own = recording.own
+    template = own.template if own else recording.inputs.fingerprints["template"]
+    stop_ids = recording.inputs.stop_ids if own is None or own.stop_ids is None else own.stop_ids
     return Evidence(
         parameters=parameters,
         reference=side,
         candidate=recording.side,
         inputs=recording.inputs.model_copy(update={"disputed": inputs.disputed}),
         mismatches=_mismatches(recording, inputs),
-        same_template=(recording.own_template or recording.inputs.fingerprints["template"])
-        == inputs.fingerprints["template"],
+        same_template=template == inputs.fingerprints["template"],
+        other_stop_ids=None if set(stop_ids) == set(inputs.stop_ids) else (inputs.stop_ids, stop_ids),
         rungs=rungs,
         words=recording.words | words,
         notes=list(dict.fromkeys(notes)),
@@ -67,9 +71,9 @@ def _require_one_vocabulary(candidate: Inputs, reference: Inputs) -> None:
 
 
 def _mismatches(recording: Recording, inputs: Inputs) -> dict[str, tuple[list[int], list[int]]] | None:
-    theirs = {case.id: case.ids for case in recording.inputs.cases} | (recording.own_ids or {})
+    theirs = {case.id: case.ids for case in recording.inputs.cases} | (recording.own.differing if recording.own else {})
     found = {case.id: (case.ids, theirs[case.id]) for case in inputs.cases if case.ids != theirs[case.id]}
-    return found if found or recording.own_ids is not None else None
+    return found if found or recording.own else None
 
 
 class _Measurement:
@@ -79,6 +83,7 @@ class _Measurement:
         self.run, self.recording, self.reference, self.notes = run, recording, reference, notes
         self.settings, self.inputs = reference.settings, recording.inputs
         self.leftovers: Leftovers | None = recording._scratch
+        self.altered: str | None = None
         self.spans = [item.span(self.inputs) for section in run.sections for item in section.items]
 
     def rung(self) -> Rung:
@@ -115,10 +120,7 @@ class _Measurement:
             blocks.append(block)
         if whose == "original":
             self._decode_stock(blocks)
-        exactly = self.leftovers is not None
-        return Rung(
-            asked=run.asked, precision=run.precision, presumed=run.presumed, weights=whose, exact=exactly, blocks=blocks
-        )
+        return run.rung(blocks, weights=whose, altered=self.altered, exact=self.leftovers is not None)
 
     def _weights(self) -> tuple[Whose, Weights | None]:
         """Whose weights the reference must hold, so that what remains is the candidate's logic."""
@@ -128,16 +130,18 @@ class _Measurement:
             return "original", None
         if (run.quantized or self.settings.budget is not None) and self.settings.require != "identical":
             theirs = self.leftovers.weights.get(run.asked) if self.leftovers else None
-            problem = self.reference.misfit(theirs) if theirs else "it does not show them"
-            if problem is None:
+            misfit = self.reference.misfit(theirs) if theirs else Misfit("it does not show them")
+            if misfit is None:
                 return "candidate", theirs
             if self.settings.budget is not None:
-                self.notes.append(f"The reference could not hold the candidate's weights: {problem}.")
+                self.notes.append(f"The reference could not hold the candidate's weights: {misfit.reason}.")
+                self.altered = misfit.altered
                 return "unknown", None
         # A checkpoint that was converted to 16 bits has lost digits that running it in float32 cannot bring back.
-        climbed = run.precision == "float32" and side.stored_as == self.recording.runs[0].asked != "float32"
-        if climbed and checkpoint.storage()[0] != side.stored_as and not checkpoint.mlx_quantized:
-            return "rounded", Weights(rounded_to=side.stored_as, except_for=tuple(side.kept_in_float32))
+        stored, asked = side.stored_as or "float32", self.recording.runs[0].asked
+        narrowed = stored not in ("float32", checkpoint.storage()[0]) and not coarser(stored, asked)
+        if run.precision == "float32" and narrowed and not checkpoint.mlx_quantized:
+            return "rounded", Weights(rounded_to=stored, except_for=tuple(side.kept_in_float32))
         return "original", None
 
     def _errors(self, section: Section, exact: list[Scores]) -> Errors | None:

@@ -1,5 +1,7 @@
 """Run the candidate: at the dtype that was asked for, and again in float32 if it can."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -11,7 +13,7 @@ from parity_lib.engines.base import REORDERINGS, Load, Reordering, Weights
 from parity_lib.engines.checkpoint import Checkpoint
 from parity_lib.engines.host import open_session
 from parity_lib.engines.session import Loaded, Session
-from parity_lib.engines.spec import TORCH, parse_engine
+from parity_lib.engines.spec import TORCH, EngineSpec, parse_engine
 from parity_lib.errors import EngineError, ParityError
 from parity_lib.evidence.inputs import Inputs
 from parity_lib.evidence.records import Mode, Recording, Run
@@ -43,26 +45,24 @@ def record(workload: Workload, inputs: Inputs, settings: Settings, portable: boo
     if recorded := recording_of(settings, "candidate"):
         return recorded
     engine, checkpoint = parse_engine(settings.candidate), checkpoint_of(settings, "candidate")
-    with open_session(engine, "candidate") as session:
-        recorder = _Recorder(session, checkpoint, inputs, settings, portable)
-        loaded = recorder.load(settings.dtype)
+    recorder = _Recorder(engine, checkpoint, inputs, settings, portable)
+    with recorder.open(settings.dtype) as (session, loaded):
         if not (loaded.scores or (loaded.generates and batches(inputs, "alone"))):
             raise ParityError("candidate: it has no logits(ids), and this model and workload give nothing to generate")
         own = session.own_tokens(workload, checkpoint if settings.candidate_model else None, settings.seed)
-        runs = [recorder.run(loaded, settings.dtype)]
-        if settings.require != "identical":
-            runs = recorder.climb(runs[0], loaded)
-        reorderings = [recorder.reordered(reordering) for reordering in REORDERINGS if portable and engine == TORCH]
+        runs = [recorder.run(session, loaded, settings.dtype)]
+    if settings.require != "identical":
+        runs = recorder.climb(runs[0], loaded)
+    reorderings = [recorder.reordered(reordering) for reordering in REORDERINGS if portable and engine == TORCH]
     recording = Recording(
         side=describe_side(engine, checkpoint, loaded),
         parameters={name: settings.public()[name] for name in RECORDED} | {"workload": workload.name},
         workload=workload,
         inputs=inputs,
-        own_ids=own[0] if own else None,
-        own_template=own[1] if own else None,
+        own=own,
         runs=runs,
         reorderings=reorderings,
-        notes=recorder.notes,
+        notes=[*loaded.notes, *recorder.notes],
     )
     sections = [section for run in runs for section in run.sections]
     items, traces = [item for section in sections for item in section.items], [section.trace for section in sections]
@@ -74,73 +74,91 @@ def record(workload: Workload, inputs: Inputs, settings: Settings, portable: boo
 
 
 class _Recorder:
-    def __init__(self, session: Session, checkpoint: Checkpoint, inputs: Inputs, settings: Settings, portable: bool):
-        self.session, self.checkpoint, self.inputs, self.settings = session, checkpoint, inputs, settings
+    def __init__(self, engine: EngineSpec, checkpoint: Checkpoint, inputs: Inputs, settings: Settings, portable: bool):
+        self.engine, self.checkpoint, self.inputs, self.settings = engine, checkpoint, inputs, settings
         self.portable = portable
         self.notes: list[str] = []
         rows = sum(1 if inputs.classes else len(case.ids) - case.start for case in inputs.cases) * (not portable)
         rows += sum(2 * settings.max_tokens for case in inputs.cases if case.decode)
         self.leftovers = Leftovers(Scratch(needs=COPIES_OF_LOGITS * 4 * rows * inputs.width))
 
-    def load(self, dtype: Precision) -> Loaded:
-        engine = parse_engine(self.settings.candidate)
-        return self.session.load(Load(engine, self.checkpoint, dtype, self.settings.device), self.inputs)
+    @contextmanager
+    def open(self, dtype: Precision, reordering: Reordering | None = None) -> Iterator[tuple[Session, Loaded]]:
+        """A new session each time: the user's code may register or patch things that cannot be done twice."""
+        request = Load(self.engine, self.checkpoint, dtype, self.settings.device, reordering)
+        with open_session(self.engine, "candidate") as session:
+            yield session, session.load(request, self.inputs)
 
-    def run(self, loaded: Loaded, asked: Precision) -> Run:
+    def run(self, session: Session, loaded: Loaded, asked: Precision) -> Run:
         folder, label = self.leftovers.folder(asked), f"candidate in {asked}"
         folder.mkdir()
-        sections = [score_all(self.session, self.inputs, folder, label, not self.portable)] if loaded.scores else []
+        sections = [score_all(session, self.inputs, folder, label, not self.portable)] if loaded.scores else []
         sampling = greedy(self.inputs, self.settings.max_tokens, self.settings.seed)
-        for mode in DECODE_MODES:
-            if loaded.generates and batches(self.inputs, mode):
-                sections.append(decode_all(self.session, self.inputs, mode, sampling, folder, label))
+        try:
+            for mode in DECODE_MODES:
+                if loaded.generates and batches(self.inputs, mode):
+                    sections.append(decode_all(session, self.inputs, mode, sampling, folder, label))
+        except EngineError as error:
+            if asked == self.settings.dtype or not sections:
+                raise
+            self.notes.append(scrub(f"Decoding could not be checked in full in float32 ({error})."))
         lossy = loaded.quantized or self.settings.budget is not None
-        if lossy and not self.portable and (fingerprint := self.session.export_weights(folder / "weights")):
+        if lossy and not self.portable and (fingerprint := session.export_weights(folder / "weights")):
             self.leftovers.weights[asked] = Weights(folder / "weights", fingerprint=fingerprint)
         found = _found_precision(loaded)
-        # Float32 parameters and outputs do not rule out 16-bit arithmetic between them; the climb will tell.
-        precision = asked if found in (None, "float32") else found
-        return Run(asked=asked, precision=precision, quantized=loaded.quantized, sections=sections)
+        return Run(
+            asked=asked,
+            # Float32 parameters and outputs do not rule out 16-bit arithmetic between them; the climb will tell.
+            precision=asked if found in (None, "float32") else found,
+            outputs=loaded.output_precision,
+            quantized=loaded.quantized,
+            sections=sections,
+        )
 
     def climb(self, first: Run, loaded: Loaded) -> list[Run]:
         """Add a float32 run to a 16-bit one, or find that the first run was the float32 one."""
-        if first.precision == "float32" or first.asked == "float32":
+        if first.asked == "float32":
             return [first]
         if loaded.takes_dtype:
-            wide = self._load_in_float32()
-            if wide is None:
+            second = self._run_in_float32()
+            if second is None:
                 return [first]
-            second = self.run(wide, "float32")
-            if [section.items for section in second.sections] != [section.items for section in first.sections]:
+            if not _same_numbers(first, second):
                 return [first, second]
-            if loaded.scores:
-                self.notes.append(
-                    f"The candidate ignores dtype: its outputs are the same in {first.asked} and float32."
-                )
-        if _found_precision(loaded) not in (None, "float32"):
+            self.notes.append(f"The candidate ignores dtype: its outputs are the same in {first.asked} and float32.")
+        if _found_precision(loaded) != "float32" and (_found_precision(loaded) or not _shows_numbers(first)):
             return [first]
         as_float32 = first.model_copy(update={"precision": "float32", "presumed": loaded.parameter_precision is None})
         return [first, as_float32] if as_float32.presumed else [as_float32]
 
-    def _load_in_float32(self) -> Loaded | None:
+    def _run_in_float32(self) -> Run | None:
         try:
-            loaded = self.load("float32")
+            with self.open("float32") as (session, loaded):
+                found = _found_precision(loaded)
+                if found in (None, "float32"):
+                    return self.run(session, loaded, "float32")
+                self.notes.append(f"Asked for float32, the candidate still ran in {found}.")
         except EngineError as error:
             self.notes.append(scrub(f"The candidate could not run in float32 ({error})."))
-            return None
-        found = _found_precision(loaded)
-        if found not in (None, "float32"):
-            self.notes.append(f"Asked for float32, the candidate still ran in {found}.")
-            return None
-        return loaded
+        return None
 
     def reordered(self, reordering: Reordering) -> Trace:
         folder = self.leftovers.scratch.path / reordering
-        self.session.load(Load(TORCH, self.checkpoint, "float32", self.settings.device, reordering), self.inputs)
         folder.mkdir()
-        trace = score_all(self.session, self.inputs, folder, f"floor ({reordering})", keep_logits=False).trace
+        with self.open("float32", reordering) as (session, _):
+            trace = score_all(session, self.inputs, folder, f"floor ({reordering})", keep_logits=False).trace
         assert trace is not None
         return trace
+
+
+def _shows_numbers(run: Run) -> bool:
+    return any(item.digest or item.logprobs for section in run.sections for item in section.items)
+
+
+def _same_numbers(first: Run, second: Run) -> bool:
+    """Equal tokens alone say nothing: two precisions often choose the same ones."""
+    pairs = zip(first.sections, second.sections, strict=False)
+    return _shows_numbers(first) and all(one.items == other.items for one, other in pairs)
 
 
 def _found_precision(loaded: Loaded) -> Precision | None:

@@ -6,7 +6,7 @@ import numpy as np
 
 from parity_lib.errors import ParityError
 from parity_lib.evidence.floor import float32_floor
-from parity_lib.evidence.records import Block, Item, Recording, Run, Rung, Section, Whose
+from parity_lib.evidence.records import Block, Item, Recording, Run, Rung, Section
 from parity_lib.evidence.trace import ANY_STOP, Errors, Trace, estimate
 from parity_lib.precision import Precision
 from parity_lib.settings import Settings
@@ -38,10 +38,7 @@ def rung_from_recordings(run: Run, reference: Recording, settings: Settings) -> 
         if (same_mode := stock.section(section.mode)) and block.items == section.items:
             block.stock_items = same_mode.items
         blocks.append(block)
-    whose: Whose = "original" if settings.budget is None else "unknown"
-    return Rung(
-        asked=run.asked, precision=run.precision, presumed=run.presumed, weights=whose, exact=False, blocks=blocks
-    )
+    return run.rung(blocks, weights="original" if settings.budget is None else "unknown", exact=False)
 
 
 def _run_in(reference: Recording, precision: Precision) -> Run:

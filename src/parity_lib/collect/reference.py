@@ -8,7 +8,7 @@ from parity_lib.collect import cache
 from parity_lib.collect.passes import decode_all
 from parity_lib.collect.prepare import checkpoint_of
 from parity_lib.collect.provenance import describe_side
-from parity_lib.engines.base import REORDERINGS, Load, Weights
+from parity_lib.engines.base import REORDERINGS, Load, Misfit, Weights
 from parity_lib.engines.host import open_session
 from parity_lib.engines.session import Loaded, Session
 from parity_lib.engines.spec import MLX, TORCH, parse_engine
@@ -47,12 +47,13 @@ class Reference:
         with open_session(MLX, "reference") as session:
             session.load(request, self.inputs)
             weights = Weights(folder, fingerprint=session.export_weights(folder) or "")
-        if problem := self.misfit(weights):
-            raise ParityError(f'"{self.checkpoint.name}" exists only quantized, and torch cannot hold it: {problem}')
+        if misfit := self.misfit(weights):
+            raise ParityError(
+                f'"{self.checkpoint.name}" exists only quantized, and torch cannot hold it: {misfit.reason}'
+            )
         return weights
 
-    def misfit(self, weights: Weights) -> str | None:
-        """Why the reference cannot hold these weights, if it cannot."""
+    def misfit(self, weights: Weights) -> Misfit | None:
         with open_session(TORCH, "reference") as session:
             return session.misfit(Load(TORCH, self.checkpoint, "float32", "cpu", weights=weights), self.inputs)
 

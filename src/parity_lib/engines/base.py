@@ -42,8 +42,8 @@ class Runner:
 
     logits: Callable[[list[int]], Any] | None = None
     generate: Callable[[list[list[int]], Sampling], list[Generation]] | None = None
-    weights: Callable[[], Iterator[tuple[str, Any]]] | None = None
-    """Its tensors under transformers' names, dequantized."""
+    weights: Callable[[dict[str, list[int]]], Iterator[tuple[str, Any]]] | None = None
+    """Given the shapes of the checkpoint's tensors, its own under transformers' names, dequantized."""
     router_margins: Callable[[], Array] | None = None
     """After `logits`, the closest call of a router at each position."""
     synchronize: Callable[[], None] = lambda: None
@@ -53,7 +53,17 @@ class Runner:
     quantized: bool = False
     takes_dtype: bool = True
     device: str = "not stated"
+    notes: tuple[str, ...] = ()
 
 
-class ForeignWeightsError(Exception):
-    """Another model's tensors do not fit the reference."""
+@dataclass(frozen=True)
+class Misfit:
+    """Why the reference cannot hold another model's tensors."""
+
+    reason: str
+    altered: str | None = None
+    """The name of a tensor that has the right shape, and values that quantization does not explain."""
+
+
+class MisfitError(Exception):
+    """Its one argument is a `Misfit`."""

@@ -76,16 +76,21 @@ class Checkpoint:
     def tokenizer_fingerprint(self) -> str:
         return fingerprint_files(self.folder, self._files(TOKENIZER_FILES))
 
-    def storage(self) -> tuple[Precision | None, list[str]]:
-        """The format of most tensors and, if that is narrower, the names of those in float32."""
-        formats: dict[str, Precision] = {}
+    def tensors(self) -> dict[str, tuple[str, list[int]]]:
+        """The format and the shape of each, from the files' headers."""
+        found: dict[str, tuple[str, list[int]]] = {}
         for path in self._files(["*.safetensors"]):
             try:
                 with safe_open(path, "np") as file:
-                    dtypes = {name: file.get_slice(name).get_dtype() for name in file.keys()}  # noqa: SIM118
+                    views = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118
+                    found |= {name: (view.get_dtype(), view.get_shape()) for name, view in views.items()}
             except SafetensorError as error:
                 raise ParityError(f'{path.name} of "{self.name}" is damaged: {error}') from None
-            formats |= {name: STORED_AS[dtype] for name, dtype in dtypes.items() if dtype in STORED_AS}
+        return found
+
+    def storage(self) -> tuple[Precision | None, list[str]]:
+        """The format of most tensors and, if that is narrower, the names of those in float32."""
+        formats = {name: STORED_AS[dtype] for name, (dtype, _) in self.tensors().items() if dtype in STORED_AS}
         usual = Counter(formats.values()).most_common(1)[0][0] if formats else None
         return usual, sorted(name for name, stored in formats.items() if stored == "float32" != usual)
 

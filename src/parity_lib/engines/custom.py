@@ -4,7 +4,7 @@ import importlib
 import inspect
 import sys
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -52,7 +52,7 @@ def _function(engine: EngineSpec) -> Callable[..., Any]:
 
 def _run_file(path: Path) -> types.ModuleType:
     """From its source, never from bytecode: Python misses an edit that keeps the size and falls in the same second."""
-    sys.path.append(str(path.parent))
+    sys.path.insert(0, str(path.parent))  # as `python file.py` does, so that an edited copy of a library wins
     module = sys.modules["parity_user_code"] = types.ModuleType("parity_user_code")
     module.__file__ = str(path)
     exec(compile(path.read_bytes(), path, "exec"), vars(module))
@@ -60,7 +60,7 @@ def _run_file(path: Path) -> types.ModuleType:
 
 
 def _import(name: str) -> types.ModuleType:
-    sys.path.append(str(Path.cwd()))
+    sys.path.insert(0, str(Path.cwd()))
     try:
         return importlib.import_module(name)
     except ModuleNotFoundError as error:
@@ -99,10 +99,19 @@ def _adopt(thing: Any, name: str) -> Runner:
             f"{name} returned a {type(thing).__name__}; it must return a transformers model, an mlx-lm model, "
             "or an object with logits(ids) or generate(prompts, sampling)"
         )
-    # A wrapper usually holds its model, whose parameters tell the precision and the weights.
-    held = [thing] if engine else [value for value in getattr(thing, "__dict__", {}).values() if _engine_of(value)]
+    held = [thing] if engine else _held_models(thing, offered.values())
     runner = _engine_of(held[0]).describe(held[0]) if len(held) == 1 else Runner()
     runner.logits, runner.generate = offered.get("logits"), offered.get("generate")
     if is_transformers and engine is not None:
         runner.generate = engine.adopt(thing).generate
     return runner
+
+
+def _held_models(wrapper: Any, methods: Iterable[Any]) -> list[Any]:
+    """A wrapper keeps its model in an attribute or a closure. Its parameters tell the precision and the weights."""
+    values = list(getattr(wrapper, "__dict__", {}).values())
+    for method in methods:
+        if not inspect.isfunction(function := inspect.unwrap(getattr(method, "__func__", method))):
+            continue
+        values += inspect.getclosurevars(function).nonlocals.values()
+    return list({id(value): value for value in values if _engine_of(value)}.values())

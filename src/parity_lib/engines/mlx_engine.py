@@ -102,7 +102,7 @@ def describe(model: Any) -> Runner:
     """What can be read from the parameters of any MLX module."""
     dtypes = {str(array.dtype).rpartition(".")[2] for _, array in tree_flatten(model.parameters())}
     return Runner(
-        weights=lambda: _dequantized(model),
+        weights=lambda _shapes: _dequantized(model),
         synchronize=mx.synchronize,
         precision=coarsest(dtypes),
         quantized=bool(_quantized_layers(model)),

@@ -13,13 +13,13 @@ import numpy as np
 
 from parity_lib.arrays import Array, to_float32
 from parity_lib.engines import custom, tokens
-from parity_lib.engines.base import ForeignWeightsError, Load, Runner
+from parity_lib.engines.base import Load, Misfit, MisfitError, Runner
 from parity_lib.engines.checkpoint import Checkpoint
 from parity_lib.engines.hardware import prefer_openblas
 from parity_lib.engines.spec import require_extra
 from parity_lib.errors import ParityError
 from parity_lib.evidence.inputs import Inputs
-from parity_lib.evidence.records import Item
+from parity_lib.evidence.records import Item, OwnTokens
 from parity_lib.evidence.scores import Scores, write_scores
 from parity_lib.evidence.trace import Span
 from parity_lib.fingerprints import environment, fingerprint_array, fingerprint_file, fingerprint_files
@@ -41,6 +41,7 @@ class Loaded:
     canary: str | None
     device: str
     environment: dict[str, str]
+    notes: tuple[str, ...]
     source: str | None
     """The fingerprint of the file that holds the user's function."""
 
@@ -55,6 +56,7 @@ class Session:
         self.owns_process = owns_process
         self.runner = Runner()
         self.inputs: Inputs
+        self.checkpoint: Checkpoint
         # Read now: the libraries that this process has loaded stay, whatever is installed later.
         self.environment = environment()
         prefer_openblas()
@@ -76,7 +78,7 @@ class Session:
             self.runner = custom.load(request)
         else:
             self.runner = _built_in(request.engine.kind).load(request)
-        self.inputs = inputs
+        self.inputs, self.checkpoint = inputs, request.checkpoint
         return self._describe(request)
 
     def _describe(self, request: Load) -> Loaded:
@@ -92,15 +94,15 @@ class Session:
             canary=None if canary is None else fingerprint_array(canary)["sha256"],
             device=runner.device,
             environment=self.environment,
+            notes=runner.notes,
             source=fingerprint_file(source) if source else None,
         )
 
-    def misfit(self, request: Load, inputs: Inputs) -> str | None:
-        """Why the reference cannot hold the requested weights, if it cannot."""
+    def misfit(self, request: Load, inputs: Inputs) -> Misfit | None:
         try:
             self.load(request, inputs)
-        except ForeignWeightsError as error:
-            return str(error)
+        except MisfitError as error:
+            return error.args[0]
         return None
 
     def unload(self) -> None:
@@ -138,7 +140,7 @@ class Session:
         return np.pad(logits, ((0, 0), (0, 1))) if len(self.inputs.classes) > self.inputs.width else logits
 
     def _checked(self, output: Any) -> Array:
-        logits = np.atleast_2d(to_float32(output))
+        logits = np.atleast_2d(to_float32(getattr(output, "logits", output)))
         logits = logits[0] if logits.ndim == 3 and len(logits) == 1 else logits
         if logits.ndim != 2:
             raise ParityError(f"the logits have the shape {list(logits.shape)}; expected [len(ids), vocab]")
@@ -149,10 +151,8 @@ class Session:
             )
         return logits
 
-    def own_tokens(
-        self, workload: Workload, checkpoint: Checkpoint | None, seed: int
-    ) -> tuple[dict[str, list[int]], str] | None:
-        """Where the candidate's own tokenizer departs from the inputs, and its template's fingerprint."""
+    def own_tokens(self, workload: Workload, checkpoint: Checkpoint | None, seed: int) -> OwnTokens | None:
+        """`checkpoint` is the candidate's, where that is not the reference's."""
         tokenizer = self.runner.tokenizer
         if tokenizer is None and checkpoint is not None and checkpoint.has_tokenizer:
             tokenizer = tokens.load_tokenizer(checkpoint)
@@ -164,8 +164,11 @@ class Session:
                 "the vocabularies do not match: the candidate's tokenizer numbers its tokens differently from the "
                 "reference's; compare models that share a tokenizer"
             )
-        differing = tokens.differing_ids(workload, self.inputs.cases, tokenizer, self.inputs.task, seed)
-        return differing, fingerprints["template"]
+        return OwnTokens(
+            differing=tokens.differing_ids(workload, self.inputs.cases, tokenizer, self.inputs.task, seed),
+            template=fingerprints["template"],
+            stop_ids=tokens.stop_ids(checkpoint, tokenizer) if checkpoint and self.inputs.task == "causal" else None,
+        )
 
     def score(self, span: Span, path: Path, against: Path | None, keep_logits: bool) -> None:
         logits, rows = self._logits(span.ids), self._rows(span.ids)
@@ -189,14 +192,18 @@ class Session:
         items = []
         for row, (case, generation, path) in enumerate(zip(cases, generations, paths, strict=True)):
             item = self._item(case, row, generation, sampling)
-            if getattr(generation, "logits", None) is not None and item.ending == "complete":
-                logits = self._checked(generation.logits)
-                if len(logits) != len(item.tokens):
-                    raise ParityError(f"a Generation has {len(item.tokens)} tokens and {len(logits)} rows of logits")
-                write_scores(path, logits, Span(()), None, keep_logits=True)
+            if getattr(generation, "logits", None) is not None:
+                write_scores(path, self._steps(generation, item), Span(()), None, keep_logits=True)
                 item.digest = Scores(path).digest
             items.append(item)
         return items
+
+    def _steps(self, generation: Generation, item: Item) -> Array:
+        """A row for each target. That of a stop token which was left off is a filler, and the checks pass over it."""
+        logits = self._checked(generation.logits) if item.tokens else np.empty((0, self.inputs.width), np.float32)
+        if len(logits) - len(generation.tokens) not in (0, item.ending == "silent"):
+            raise ParityError(f"a Generation has {len(generation.tokens)} tokens and {len(logits)} rows of logits")
+        return np.pad(logits[: len(item.tokens)], ((0, len(item.targets) - len(item.tokens)), (0, 0)))
 
     def _item(self, case: int, row: int, generation: Generation, sampling: Sampling) -> Item:
         chosen, prompt = [int(token) for token in generation.tokens], self.inputs.cases[case].ids
@@ -226,7 +233,8 @@ class Session:
         if self.runner.weights is None:
             return None
         folder.mkdir()
-        for name, tensor in self.runner.weights():
+        shapes = {name: shape for name, (_, shape) in self.checkpoint.tensors().items()}
+        for name, tensor in self.runner.weights(shapes):
             np.save(folder / f"{name}.npy", to_float32(tensor))
         return fingerprint_files(folder, folder.iterdir())
 

@@ -58,7 +58,7 @@ def encode_workload(workload: Workload, checkpoint: Checkpoint, max_tokens: int,
         task=task,
         width=config.num_labels if task == "classifier" else text_config.vocab_size,
         classes=_classes(config) if task == "classifier" else [],
-        stop_ids=_stop_ids(checkpoint, text_config, tokenizer) if task == "causal" else [],
+        stop_ids=stop_ids(checkpoint, tokenizer) if task == "causal" else [],
         cases=cases,
         fingerprints={"workload": workload.fingerprint, "tokenizer": checkpoint.tokenizer_fingerprint()}
         | tokenizer_fingerprints(tokenizer),
@@ -222,12 +222,13 @@ def _classes(config: Any) -> list[str]:
     return names if softmax else [*names, "(zero)"]
 
 
-def _stop_ids(checkpoint: Checkpoint, config: Any, tokenizer: Any) -> list[int]:
+def stop_ids(checkpoint: Checkpoint, tokenizer: Any) -> list[int]:
+    """From the generation config, or else the model's config, or else the tokenizer."""
     from transformers import GenerationConfig
 
+    stop = checkpoint.config.get("text_config", checkpoint.config).get("eos_token_id")
     if (checkpoint.folder / "generation_config.json").is_file():
-        config = GenerationConfig.from_pretrained(checkpoint.folder)
-    stop = getattr(config, "eos_token_id", None)
+        stop = GenerationConfig.from_pretrained(checkpoint.folder).eos_token_id
     stop = tokenizer.eos_token_id if stop is None else stop
     return [] if stop is None else [stop] if isinstance(stop, int) else list(stop)
 

@@ -21,6 +21,9 @@ LOADERS = {
 }
 POSITION_SHIFT = 4096
 MOST_COMPILATIONS = 64
+UNCOMPILED_DECODING = (
+    "Decoding was checked uncompiled: torch.compile(model) leaves generate alone. Compile model.forward to cover it."
+)
 
 # A checkpoint's generation config may bend the choice of tokens. Its caches and chunking are the path under test.
 UNSET = (
@@ -148,6 +151,8 @@ def adopt(model: Any, position_shift: int = 0) -> Runner:
     runner.logits = logits
     if hasattr(model, "generate") and model.can_generate():
         runner.generate = lambda prompts, sampling: _generate(model, device, prompts, sampling)
+        if hasattr(model, "_orig_mod"):
+            runner.notes = (UNCOMPILED_DECODING,)
     return runner
 
 
@@ -155,7 +160,7 @@ def describe(model: Any) -> Runner:
     """What can be read from the parameters of any torch module."""
     device = _device(model)
     return Runner(
-        weights=lambda: torch_weights.dequantized(model),
+        weights=lambda shapes: torch_weights.dequantized(model, shapes),
         synchronize=torch.accelerator.synchronize if device.type != "cpu" else lambda: None,
         precision=_precision(model, device),
         quantized=torch_weights.is_quantized(model),
@@ -202,6 +207,6 @@ def _generate(model: Any, device: Any, prompts: list[list[int]], sampling: Sampl
         # A finished row of a batch is filled with padding. Any other token after a stop is a fault, and is kept.
         if len(prompts) > 1 and set(tokens[stop + 1 :]) <= {pad}:
             tokens = tokens[: stop + 1]
-        logits = torch.stack([step[row] for step in steps[: len(tokens)]]) if steps and tokens else None
+        logits = torch.stack([step[row] for step in steps])[: len(tokens)] if steps else None
         generations.append(Generation(tokens, logits=logits))
     return generations

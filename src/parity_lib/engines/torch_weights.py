@@ -6,11 +6,12 @@ from typing import Any
 
 import numpy as np
 import torch
+from transformers import PreTrainedModel
 
-from parity_lib.engines.base import ForeignWeightsError, Weights
+from parity_lib.engines.base import Misfit, MisfitError, Weights
 
-FARTHEST = 0.75
-"""Quantization moves a tensor by less than this share of its norm. Further means another layout or scaling."""
+FARTHEST_MATRIX, FARTHEST_VECTOR = 0.75, 0.05
+"""As shares of a tensor's norm. Quantization moves a matrix by less, and leaves norms and biases alone."""
 
 
 def is_quantized(model: Any) -> bool:
@@ -23,18 +24,28 @@ def _is_plain(tensor: Any) -> bool:
 
 
 @torch.no_grad()
-def dequantized(model: Any) -> Iterator[tuple[str, Any]]:
-    """Every tensor by name. A linear layer with packed weights shows them by what it does to the identity matrix."""
+def dequantized(model: Any, shapes: dict[str, list[int]]) -> Iterator[tuple[str, Any]]:
+    """Every tensor by name. Where the checkpoint has a matrix and the layer hides it, the layer is probed for it."""
+    model = next((module for module in model.modules() if isinstance(module, PreTrainedModel)), model)
     like = next((parameter for parameter in model.parameters() if _is_plain(parameter)), torch.zeros(1))
     for path, module in model.named_modules(remove_duplicate=False):
-        tensors = dict(module.named_parameters(recurse=False))
-        if hasattr(module, "in_features") and not _is_plain(tensors.get("weight")):
-            identity = torch.eye(module.in_features + 1, module.in_features, dtype=like.dtype, device=like.device)
-            outputs = module(identity).float()
-            tensors = {"weight": (outputs[:-1] - outputs[-1]).T, "bias": outputs[-1]}
-        for name, tensor in tensors.items():
-            if _is_plain(tensor):
-                yield f"{path}.{name}".replace("_orig_mod.", ""), tensor
+        path = path.replace("._orig_mod", "")
+        own = dict(module.named_parameters(recurse=False)) | dict(module.named_buffers(recurse=False))
+        tensors = {name: own[name] for name in own if _is_plain(own[name])}
+        shape = shapes.get(f"{path}.weight", [])
+        if "weight" not in tensors and (hasattr(module, "in_features") or len(shape) == 2):
+            tensors = _probe(module, shape, like)
+        yield from ((f"{path}.{name}", tensor) for name, tensor in tensors.items())
+
+
+def _probe(module: Any, shape: list[int], like: Any) -> dict[str, Any]:
+    """A linear layer shows its matrix on the identity, and its bias on zero; an embedding, on every token."""
+    width = getattr(module, "in_features", None) or shape[1]
+    try:
+        outputs = module(torch.eye(width + 1, width, dtype=like.dtype, device=like.device)).float()
+    except (IndexError, RuntimeError):  # how torch refuses floats as indices
+        return {"weight": module(torch.arange(shape[0], device=like.device))} if shape else {}
+    return {"weight": (outputs[:-1] - outputs[-1]).T, "bias": outputs[-1]}
 
 
 @torch.no_grad()
@@ -51,15 +62,19 @@ def _load_from(model: Any, folder: Path, has_own: bool) -> None:
     """Tied tensors come apart where the other model has a value for each."""
     files = {path.stem: path for path in folder.glob("*.npy")}
     loaded: dict[Any, Any] = {}
+    altered = []
     for name, own in list(model.named_parameters(remove_duplicate=False)):
         if name in files:
             value = torch.from_numpy(np.load(files[name]))
             if value.shape != own.shape:
-                raise ForeignWeightsError(f"its {name} has another shape")
-            if has_own and (value - own.float()).norm() > FARTHEST * own.float().norm():
-                raise ForeignWeightsError(f"its {name} is further from the original than quantization takes a tensor")
+                raise MisfitError(Misfit(f"its {name} has another shape"))
+            farthest = FARTHEST_MATRIX if own.ndim > 1 else FARTHEST_VECTOR
+            if has_own and (value - own.float()).norm() > farthest * own.float().norm():
+                altered.append(name)
             loaded[own] = torch.nn.Parameter(value.to(own.dtype))
         elif own not in loaded:
-            raise ForeignWeightsError(f"it has no {name}")
+            raise MisfitError(Misfit(f"it has no {name}"))
         owner, _, attribute = name.rpartition(".")
         setattr(model.get_submodule(owner), attribute, loaded[own])
+    if altered:
+        raise MisfitError(Misfit(f"its {altered[0]} is too far from the original", altered[0]))

@@ -61,11 +61,16 @@ class Run(BaseModel):
     """What it was found to run in."""
     presumed: bool = False
     """Only its outputs suggest float32: it gave the same ones whichever dtype was asked for."""
+    outputs: Precision | None = None
+    """The coarsest format that holds the values of its logits."""
     quantized: bool = False
     sections: list[Section]
 
     def section(self, mode: Mode) -> Section | None:
         return next((section for section in self.sections if section.mode == mode), None)
+
+    def rung(self, blocks: list["Block"], **more: Any) -> "Rung":
+        return Rung(**self.model_dump(include={"asked", "precision", "presumed", "outputs"}), blocks=blocks, **more)
 
 
 class Side(BaseModel):
@@ -81,6 +86,15 @@ class Side(BaseModel):
     kept_in_float32: list[str] = []
 
 
+class OwnTokens(BaseModel):
+    """How the candidate's own tokenizer and checkpoint see the workload."""
+
+    differing: dict[str, list[int]]
+    """Its ids, for the cases where they are not those of the inputs."""
+    template: str
+    stop_ids: list[int] | None = None
+
+
 class Recording(BaseModel):
     format: Literal["parity-recording/1"] = "parity-recording/1"
     side: Side
@@ -88,9 +102,8 @@ class Recording(BaseModel):
     """The workload, limit, seed, dtype and max_tokens that it was made with."""
     workload: Workload
     inputs: Inputs
-    own_ids: dict[str, list[int]] | None = None
-    """The ids that its own tokenizer gives, for the cases where they are not those of `inputs`. None: it has none."""
-    own_template: str | None = None
+    own: OwnTokens | None = None
+    """None where the engine has no tokenizer of its own."""
     runs: list[Run]
     reorderings: list[Trace] = []
     """From the plain torch engine only: the float32 floor, which lets the recording serve as a reference."""
@@ -131,6 +144,9 @@ class Rung(BaseModel):
     asked: Precision
     precision: Precision
     presumed: bool = False
+    outputs: Precision | None = None
+    altered: str | None = None
+    """A tensor of the candidate that is further from the original than quantization takes one."""
     weights: Whose = "original"
     """Whose weights the reference holds. Unknown: the original ones, for want of the candidate's lossy ones."""
     exact: bool = True
@@ -160,6 +176,8 @@ class Evidence(BaseModel):
     mismatches: dict[str, tuple[list[int], list[int]]] | None
     """The reference's and the candidate's ids, for each case where they differ. None: it has no tokenizer."""
     same_template: bool = True
+    other_stop_ids: tuple[list[int], list[int]] | None = None
+    """The reference's and the candidate's stop tokens, if they differ."""
     rungs: list[Rung]
     words: dict[int, str]
     notes: list[str]

@@ -7,10 +7,10 @@ import os
 import shutil
 import signal
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from parity_lib.errors import ParityError
 
@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 VERDICT_FILE = "verdict.json"
 NOTEBOOK_FILE = "report.ipynb"
 HTML_FILE = "report.html"
+RENDERED = (NOTEBOOK_FILE, HTML_FILE)
 ANSWERS_FILE = "evidence/answers.json"
 OWN_FILES = {
     VERDICT_FILE: (
@@ -31,7 +32,7 @@ OWN_FILES = {
 """The files of a report and of a recording, under the one that vouches for them."""
 STAGE, PREVIOUS = ".parity-new", ".parity-previous"
 COMPLETE = "complete"
-"""Marks that all the previous files are set aside, so that any in the folder itself are new."""
+"""Written once all the previous files are set aside. It lists the new ones."""
 
 
 def result_files(result: "Result") -> dict[str, bytes]:
@@ -40,36 +41,45 @@ def result_files(result: "Result") -> dict[str, bytes]:
     files = {f"evidence/{name}": data for name, data in evidence_files(result.evidence).items()}
     answers = result.answers().filter(regex="^(precision|case|type|question|options|p_.*)$")
     files[ANSWERS_FILE] = answers.to_json(orient="records", double_precision=15).encode()
-    digests = {name: hashlib.sha256(data).hexdigest() for name, data in files.items() if "timings" not in name}
-    verdict = json.dumps(result.to_dict() | {"files": digests}, indent=1, ensure_ascii=False)
-    return files | {VERDICT_FILE: f"{verdict}\n".encode()}
+    digests = {name: None if "timings" in name else hashlib.sha256(data).hexdigest() for name, data in files.items()}
+    return files | {VERDICT_FILE: verdict_file(result.to_dict(), digests)}
 
 
-def claim(folder: Path, marker: str = VERDICT_FILE) -> None:
+def verdict_file(verdict: Mapping[str, Any], more_files: Mapping[str, str | None]) -> bytes:
+    """It lists the files of its report, with the digest of each that a repeated run leaves the same."""
+    files = {**verdict.get("files", {}), **more_files}
+    return f"{json.dumps({**verdict, 'files': files}, indent=1, ensure_ascii=False)}\n".encode()
+
+
+def claim(folder: Path, marker: str = VERDICT_FILE, more: Iterable[str] = ()) -> None:
     """Before the work starts: refuse a folder that the result could not go into, and mend what a killed run left."""
     if (folder / PREVIOUS).exists():
         with _locked(folder):
             _undo(folder, marker)
-    _refuse_foreign(folder, marker)
+    _refuse_foreign(folder, marker, [marker, *(name for name in OWN_FILES[marker] if name not in RENDERED), *more])
 
 
-def _refuse_foreign(folder: Path, marker: str) -> None:
+def _refuse_foreign(folder: Path, marker: str, names: Iterable[str]) -> None:
     existing = next(path for path in (folder.absolute(), *folder.absolute().parents) if path.exists())
     if not existing.is_dir() or not os.access(existing, os.W_OK):
         raise ParityError(f'cannot write to "{folder}": "{existing}" is not a folder that may be written to')
-    ours = _is_ours(folder / marker)
-    for name in (marker, *OWN_FILES[marker]):
+    ours = _previous_files(folder, marker)
+    for name in names:
         path = folder / name
         in_the_way = path.is_dir() or (path.parent.exists() and not path.parent.is_dir())
-        if in_the_way or (os.path.lexists(path) and not ours):
+        if in_the_way or (os.path.lexists(path) and name not in ours):
             raise ParityError(f'"{path}" is in the way and parity did not write it; move it, or choose another folder')
 
 
-def _is_ours(marker: Path) -> bool:
+def _previous_files(folder: Path, marker: str) -> list[str]:
+    """The marker, and the files that it lists."""
     try:
-        return json.loads(marker.read_bytes())["format"].startswith("parity-")
+        document = json.loads((folder / marker).read_bytes())
+        if document["format"].startswith("parity-"):
+            return [marker, *(name for name in OWN_FILES[marker] if name in document["files"])]
     except (OSError, ValueError, KeyError, TypeError, AttributeError):
-        return False
+        pass
+    return []
 
 
 def publish(folder: Path, files: Mapping[str, bytes], marker: str = VERDICT_FILE) -> None:
@@ -79,7 +89,7 @@ def publish(folder: Path, files: Mapping[str, bytes], marker: str = VERDICT_FILE
         folder.mkdir(parents=True, exist_ok=True)
         with _locked(folder):
             _undo(folder, marker)
-            _refuse_foreign(folder, marker)
+            _refuse_foreign(folder, marker, files)
             try:
                 for name, data in files.items():
                     _write(folder / STAGE / name, data)
@@ -105,10 +115,10 @@ def _write(path: Path, data: bytes) -> None:
 
 def _swap(folder: Path, files: Mapping[str, bytes], marker: str) -> None:
     (folder / PREVIOUS).mkdir()
-    for name in (marker, *OWN_FILES[marker]):
+    for name in _previous_files(folder, marker):
         if os.path.lexists(folder / name):
             _move(folder / name, folder / PREVIOUS / name)
-    (folder / PREVIOUS / COMPLETE).touch()
+    (folder / PREVIOUS / COMPLETE).write_text("\n".join(files))
     for name in sorted(files, key=lambda name: name == marker):
         _move(folder / STAGE / name, folder / name)
 
@@ -117,7 +127,7 @@ def _undo(folder: Path, marker: str) -> None:
     """Put the previous files back if a swap stopped halfway, here or in a run that was killed; then tidy up."""
     if not (folder / marker).exists():
         if (folder / PREVIOUS / COMPLETE).exists():
-            for name in OWN_FILES[marker]:
+            for name in set(OWN_FILES[marker]) & set((folder / PREVIOUS / COMPLETE).read_text().split()):
                 (folder / name).unlink(missing_ok=True)
             (folder / PREVIOUS / COMPLETE).unlink()
         for name in (*OWN_FILES[marker], marker):

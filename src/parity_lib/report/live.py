@@ -11,7 +11,7 @@ from IPython.display import display
 
 from parity_lib.checks.result import Result
 from parity_lib.errors import ParityError
-from parity_lib.report.folder import claim, publish, result_files
+from parity_lib.report.folder import VERDICT_FILE, claim, publish, result_files
 from parity_lib.report.pages import pending_html
 from parity_lib.settings import Settings, refuse_unknown
 
@@ -39,6 +39,8 @@ class Report:
     def finish(self, result: Result) -> None:
         """Save the verdict and its evidence, and show the verdict at the top."""
         handover = os.environ.get(HANDOVER)
+        if handover and Path(handover, VERDICT_FILE).exists():
+            raise ParityError("report.finish ran twice, and a report has one verdict; run the notebook once for each")
         if folder := Path(handover) if handover else self.settings.out_folder:
             publish(folder, result_files(result))
         if self._verdict is not None:

@@ -1,6 +1,7 @@
 """Make an executed notebook fit to publish, and turn it into one self-contained page."""
 
 import hashlib
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -8,6 +9,9 @@ from nbconvert import HTMLExporter
 
 from parity_lib.privacy import public_name, scrub
 from parity_lib.report.pages import TEMPLATES
+
+QUOTED_PATH = re.compile(r"""(["'])((?:/|~/|\.\./)[^"'\n]*/[^"'\n]*)\1""")
+"""A path in a string literal, where it may hold spaces."""
 
 
 def clean(notebook: Any, parameters: Mapping[str, Any]) -> None:
@@ -20,8 +24,9 @@ def clean(notebook: Any, parameters: Mapping[str, Any]) -> None:
         tags = cell.metadata.get("tags", [])
         cell.metadata = {"tags": tags} if tags else {}
         if "injected-parameters" in tags:
-            lines = [f"{name} = {_public(value)!r}" for name, value in parameters.items()]
+            lines = [f"{name} = {value!r}" for name, value in parameters.items()]
             cell.source = "\n".join(["# Parameters", *lines])
+        cell.source = scrub(QUOTED_PATH.sub(lambda match: f"{match[1]}{public_name(match[2])}{match[1]}", cell.source))
         if "id" in cell:
             cell.id = hashlib.sha256(f"{number} {cell.source}".encode()).hexdigest()[:8]
         if cell.cell_type == "code":
@@ -31,10 +36,6 @@ def clean(notebook: Any, parameters: Mapping[str, Any]) -> None:
                     output.text = scrub(output.text)
                 elif list(output.data) == ["text/plain"]:
                     output.data["text/plain"] = scrub(output.data["text/plain"])
-
-
-def _public(value: Any) -> Any:
-    return scrub(public_name(value)) if isinstance(value, str) else value
 
 
 def _belongs(output: Any) -> bool:

@@ -17,7 +17,7 @@ from nbclient.exceptions import DeadKernelError
 
 from parity_lib.errors import ParityError
 from parity_lib.progress import HEADLESS
-from parity_lib.report.folder import HTML_FILE, NOTEBOOK_FILE, VERDICT_FILE, claim, publish
+from parity_lib.report.folder import HTML_FILE, NOTEBOOK_FILE, RENDERED, VERDICT_FILE, claim, publish, verdict_file
 from parity_lib.report.live import HANDOVER
 from parity_lib.report.notebooks import declared_parameters, find_notebook, read_notebook, resolve
 from parity_lib.report.render import clean, to_html
@@ -42,7 +42,7 @@ def run_notebook(name: str, parameters: Mapping[str, Any]) -> tuple[dict[str, An
     settings, injected = resolve({"out": None} | declared, parameters)
     injected.pop("out", None)
     folder = settings.out_folder or Path("outputs", path.stem)
-    claim(folder)
+    claim(folder, more=RENDERED)
     if path.resolve() == (folder / NOTEBOOK_FILE).resolve():
         raise ParityError(f'the report would replace "{path}" itself; choose another --out')
 
@@ -58,6 +58,7 @@ def run_notebook(name: str, parameters: Mapping[str, Any]) -> tuple[dict[str, An
     verdict = json.loads(files[VERDICT_FILE])
     files[NOTEBOOK_FILE] = f"{nbformat.writes(executed)}\n".encode()
     files[HTML_FILE] = to_html(executed, f"{verdict['verdict']} · {path.stem}").encode()
+    files[VERDICT_FILE] = verdict_file(verdict, dict.fromkeys(RENDERED))
     publish(folder, files)
     return verdict, folder
 

@@ -50,6 +50,10 @@ def parameters(result: Result) -> Table:
 
 
 def _describe(side: Side) -> dict[str, Any]:
-    fingerprints = {f"{name} fingerprint": digest[:SHOWN_DIGITS] for name, digest in side.fingerprints.items()}
+    # A function may load or edit other weights than those of the checkpoint that it is handed.
+    fingerprints = {
+        f"{'checkpoint' if name == 'weights' else name} fingerprint": digest[:SHOWN_DIGITS]
+        for name, digest in side.fingerprints.items()
+    }
     versions = ", ".join(f"{name} {version}" for name, version in side.environment.items())
     return {"engine": side.engine, "model": side.model, "device": side.device, "versions": versions} | fingerprints
