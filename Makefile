@@ -17,7 +17,7 @@ lint: $(READY)
 	$(BIN)/mypy
 
 lab: $(READY)  ## JupyterLab on the notebooks
-	$(BIN)/jupyter lab --ip=127.0.0.1 notebooks
+	$(BIN)/jupyter lab --ip=127.0.0.1 --allow-root notebooks
 
 gallery: $(READY)  ## Regenerate the committed reports
 	$(BIN)/parity run torch

@@ -1,6 +1,7 @@
 """The reference is paid for once, is never stale, and memory does not grow with the workload."""
 
 import os
+import resource
 import tracemalloc
 from dataclasses import replace
 
@@ -105,6 +106,21 @@ def test_only_a_dead_run_s_scratch_is_swept(folder):
 def test_too_little_disk_is_refused_at_once():
     with pytest.raises(ParityError, match="GB of disk"):
         cache.Scratch(needs=1e18)
+
+
+def test_running_out_of_room_in_the_climb_is_no_pass(check):
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+
+    def fills_the_disk(model, dtype):
+        if dtype == "float32":
+            resource.setrlimit(resource.RLIMIT_FSIZE, (10_000, limits[1]))
+        return plants.norm_epsilon(model, dtype)
+
+    try:
+        with pytest.raises(ParityError, match=r"candidate: .*File too large"):
+            check(fills_the_disk)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
 
 
 def test_memory_follows_the_longest_case(workload, tmp_path):

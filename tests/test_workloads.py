@@ -72,6 +72,10 @@ def test_a_spreadsheet_with_a_title_and_blank_rows(tmp_path):
     ]
 
 
+def test_a_space_after_each_comma(tmp_path):
+    assert read(tmp_path, "w.csv", 'id, prompt\na, "one, two"\n') == [{"id": "a", "prompt": "one, two"}]
+
+
 def test_yaml_keeps_words_that_look_like_other_types(tmp_path):
     assert read(tmp_path, "w.yml", "- {question: 010, options: [no, 1.10, 2024-01-01]}") == [
         {"id": "case 1", "question": "010", "options": ["no", "1.10", "2024-01-01"]}
@@ -148,3 +152,9 @@ def test_limit_keeps_the_spread(name, limit):
     for extreme in (min, max):
         assert extreme(case.size for case in kept) == extreme(case.size for case in everything)
     assert kept == load_workload(name, limit).cases != load_workload(name, limit, seed=1).cases
+
+
+@pytest.mark.parametrize("name", ["prompts", "questions", "sample", "quick"])
+def test_eight_built_in_cases_are_enough_for_a_verdict(name):
+    cases = load_workload(name, 8).cases
+    assert len({case.state or case.text for case in cases if case.decode is not False}) == 8

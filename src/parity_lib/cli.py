@@ -1,6 +1,7 @@
 """The `parity` command. Each subcommand imports what it needs, so that `--help` answers at once."""
 
 import argparse
+import io
 import shutil
 import signal
 import sys
@@ -62,6 +63,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     options = build_parser().parse_args(arguments)
     from parity_lib.errors import ParityError
 
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a case's name must not turn a verdict into a crash
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         return options.command(options)

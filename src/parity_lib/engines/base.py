@@ -20,7 +20,7 @@ class Weights:
     """What the torch reference holds in place of the checkpoint's own values."""
 
     folder: Path | None = None
-    """One .npy file a tensor, as `Session.export_weights` writes them."""
+    """One safetensors file a tensor, as `Session.export_weights` writes them."""
     rounded_to: Precision | None = None
     except_for: tuple[str, ...] = ()
     fingerprint: str = ""

@@ -1,6 +1,7 @@
 """Where a session runs: in a process of its own, so that no side can patch, taint or crash another."""
 
 import atexit
+import errno
 import os
 import signal
 import subprocess
@@ -15,6 +16,7 @@ from multiprocessing.connection import Connection
 from typing import Any, cast
 
 import cloudpickle
+from safetensors import SafetensorError
 
 from parity_lib.engines.session import Session
 from parity_lib.engines.spec import TORCH, EngineSpec
@@ -27,6 +29,7 @@ QUIET = {
     "HF_HUB_DISABLE_TELEMETRY": "1",
     "TOKENIZERS_PARALLELISM": "false",
 }
+NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 SERVE = "import sys; from parity_lib.engines.host import serve; serve(int(sys.argv[1]), sys.argv[2:])"
 
 
@@ -46,7 +49,9 @@ class _Host:
         except ParityError as error:
             raise ParityError(f"{self.role}: {error}") from None
         except (Exception, SystemExit) as error:
-            raise EngineError(f"{self.role}: {_describe(error)}") from error
+            # A disk that is full is not the engine's failure, and must not pass for "cannot run in float32".
+            no_room = isinstance(error, SafetensorError) or getattr(error, "errno", None) in NO_ROOM
+            raise (ParityError if no_room else EngineError)(f"{self.role}: {_describe(error)}") from error
 
     def close(self) -> None:
         self.session.unload()

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from safetensors.numpy import save_file
 
 from parity_lib.arrays import Array, to_float32
 from parity_lib.engines import custom, tokens
@@ -235,7 +236,7 @@ class Session:
         folder.mkdir()
         shapes = {name: shape for name, (_, shape) in self.checkpoint.tensors().items()}
         for name, tensor in self.runner.weights(shapes):
-            np.save(folder / f"{name}.npy", to_float32(tensor))
+            save_file({"value": to_float32(tensor)}, folder / f"{name}.safetensors")
         return fingerprint_files(folder, folder.iterdir())
 
     def seconds(self, ids: list[int], sampling: Sampling | None) -> float:

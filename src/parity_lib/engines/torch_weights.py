@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
+from safetensors.torch import load_file
 from transformers import PreTrainedModel
 
 from parity_lib.engines.base import Misfit, MisfitError, Weights
@@ -60,12 +60,12 @@ def replace(model: Any, weights: Weights, has_own: bool) -> None:
 
 def _load_from(model: Any, folder: Path, has_own: bool) -> None:
     """Tied tensors come apart where the other model has a value for each."""
-    files = {path.stem: path for path in folder.glob("*.npy")}
+    files = {path.stem: path for path in folder.glob("*.safetensors")}
     loaded: dict[Any, Any] = {}
     altered = []
     for name, own in list(model.named_parameters(remove_duplicate=False)):
         if name in files:
-            value = torch.from_numpy(np.load(files[name]))
+            value = load_file(files[name])["value"]
             if value.shape != own.shape:
                 raise MisfitError(Misfit(f"its {name} has another shape"))
             farthest = FARTHEST_MATRIX if own.ndim > 1 else FARTHEST_VECTOR

@@ -1,7 +1,7 @@
 """A report while its notebook runs: the parameters, the verdict's place at the top, and the final record."""
 
-import ast
 import os
+import re
 from collections.abc import Mapping
 from itertools import pairwise
 from pathlib import Path
@@ -52,10 +52,9 @@ class Report:
 def _refuse_misspelt(cells: list[str]) -> None:
     """papermill only warns of a parameter that the notebook lacks. Its cell follows the one that declares them."""
     for declared, injected in pairwise(cells):
-        if injected.startswith(INJECTED) and declared:
+        if injected.startswith(INJECTED) and _assigned(declared).keys() & Settings.model_fields.keys():
             refuse_unknown(_assigned(injected), _assigned(declared))
 
 
 def _assigned(source: str) -> dict[str, None]:
-    names = (node for node in ast.walk(ast.parse(source)) if isinstance(node, ast.Name))
-    return dict.fromkeys(name.id for name in names if isinstance(name.ctx, ast.Store))
+    return dict.fromkeys(re.findall(r"^(\w+)\s*(?::[^=\n]+)?=", source, re.MULTILINE))

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from parity_lib.errors import ParityError, suggest
 from parity_lib.privacy import public_name
-from parity_lib.workloads.built_in import BUILT_IN
+from parity_lib.workloads.built_in import BUILT_IN, decode_enough
 from parity_lib.workloads.cases import Case, Workload
 from parity_lib.workloads.files import read_cases
 from parity_lib.workloads.spread import spread
@@ -28,4 +28,5 @@ def load_workload(name: str | Path, limit: int | None = None, seed: int = 0) -> 
     """A built-in workload or a file of cases, thinned to `limit` cases that keep its spread of lengths and types."""
     path = locate_workload(str(name))
     cases = BUILT_IN[str(name)]() if path is None else read_cases(path)
-    return Workload(name=public_name(str(name)), cases=spread(cases, limit, seed), available=len(cases))
+    kept = spread(cases, limit, seed)
+    return Workload(name=public_name(str(name)), cases=kept if path else decode_enough(kept), available=len(cases))

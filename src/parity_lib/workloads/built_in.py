@@ -6,6 +6,7 @@ from pathlib import Path
 
 import yaml
 
+from parity_lib.thresholds import Thresholds
 from parity_lib.workloads.cases import Case
 from parity_lib.workloads.files import read_cases
 
@@ -45,6 +46,13 @@ def quick() -> list[Case]:
     cases = {case.id: case for case in prompts() + questions()}
     scored_only = [cases[name].model_copy(update={"decode": False}) for name in QUICK_LONG + QUICK_QUESTIONS]
     return [cases[name] for name in QUICK_SHORT] + scored_only
+
+
+def decode_enough(cases: list[Case]) -> list[Case]:
+    """Long built-in cases skip decoding only to save time. The shortest take it up if `limit` has left too few."""
+    skipping = sorted((case for case in cases if case.decode is False), key=lambda case: case.size)
+    needed = skipping[: max(Thresholds().fewest_cases - (len(cases) - len(skipping)), 0)]
+    return [case.model_copy(update={"decode": True}) if case in needed else case for case in cases]
 
 
 BUILT_IN: dict[str, Callable[[], list[Case]]] = {

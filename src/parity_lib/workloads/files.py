@@ -171,16 +171,17 @@ def _entries(document: Any) -> Rows:
 
 
 def _csv(text: str) -> Rows:
-    """The header is the first row that names an input; it also shows which separator the file uses."""
+    """The header is the first row that names an input. It shows the separator, and whether a space follows each."""
     csv.field_size_limit(MOST_BYTES)
     headers = [found for separator in ",;\t" if (found := _header(text, separator))]
     if not headers:
         problem = f"no header row has one of the columns {', '.join(INPUTS)}"
         raise ParityError(problem if text.strip() else "the file holds no cases")
-    header_row, _, separator, names = min(headers)
+    header_row, _, separator, spaced, names = min(headers)
+    reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=spaced, strict=True)
     number = 0
     try:
-        for number, cells in enumerate(csv.reader(io.StringIO(text), delimiter=separator, strict=True), 1):
+        for number, cells in enumerate(reader, 1):
             if number <= header_row or not any(cell.strip() for cell in cells):
                 continue
             if any(cell.strip() for cell in cells[len(names) :]):
@@ -191,14 +192,14 @@ def _csv(text: str) -> Rows:
         raise ParityError(f"row {number + 1}: not CSV ({error}); check its quotes") from None
 
 
-def _header(text: str, separator: str) -> tuple[int, int, str, list[str]] | None:
+def _header(text: str, separator: str) -> tuple[int, int, str, bool, list[str]] | None:
     for number, cells in enumerate(csv.reader(io.StringIO(text), delimiter=separator), 1):
-        names = [_field_name(cell) for cell in cells]
+        names = [_field_name(cell.strip(' "')) for cell in cells]
         if set(names) & set(INPUTS):
             for name in Case.model_fields:
                 if names.count(name) > 1:
                     raise ParityError(f'row {number}: two columns both mean "{name}"; rename one')
-            return number, -len(names), separator, names
+            return number, -len(names), separator, any(cell.startswith(" ") for cell in cells[1:]), names
     return None
 
 
