@@ -17,7 +17,7 @@ class Thresholds(BaseModel):
     confidence: float = 0.95
     """Of the upper bound that must lie under the limit for `equivalent`."""
     fewest_cases: int = 8
-    fewest_tokens: int = 60
+    fewest_tokens: int = 48
     """For decoding that shows tokens only, beside a forward pass that was checked on its logits."""
     fewest_tokens_alone: int = 150
     """For a candidate that shows nothing but tokens."""

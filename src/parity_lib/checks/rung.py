@@ -53,7 +53,8 @@ class RungAnalysis:
         for block in self.rung.blocks:
             checks.append(self._check(NAMES[block.mode], block, self._findings(block), self._summary(block)))
             if block.mode == "forward" and len(self.answers):
-                checks.append(self._check("answers", block, self._answer_findings(), self._answer_summary()))
+                findings = [*self._answer_findings(), self._too_few_cases(block)]
+                checks.append(self._check("answers", block, findings, self._answer_summary()))
         return checks
 
     def _check(self, name: str, block: Block, findings: list[Finding | None], summary: str) -> Check:
