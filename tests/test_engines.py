@@ -48,7 +48,7 @@ class TestMlx:
     def test_4_bits_pass_within_a_budget(self, check):
         result = check("mlx+4bit", budget=5)
         assert result.verdict == "equivalent"
-        assert "same answer as original" in result.answers_by_type()
+        assert {"same answer as original", "max |candidate − original|"} <= set(result.answers_by_type())
 
     def test_a_fault_inside_4_bits_is_caught(self, check):
         assert "forward pass (float32)" in failing(

@@ -8,7 +8,8 @@ from parity_lib.arrays import Array
 from parity_lib.checks.ties import Ties
 from parity_lib.evidence.records import Block, Evidence
 
-PAIRS = (("candidate", "stock"), ("candidate", "reference"), ("stock", "reference"))
+PAIRS = (("candidate", "stock"), ("candidate", "reference"), ("stock", "reference"), ("candidate", "original"))
+"""`original` is there only where the reference holds the candidate's lossy weights."""
 
 
 def answers(evidence: Evidence, block: Block, table: pd.DataFrame, ties: Ties) -> pd.DataFrame:
@@ -39,13 +40,17 @@ def answers(evidence: Evidence, block: Block, table: pd.DataFrame, ties: Ties) -
         found["options_floor"] = np.maximum(_centred_errors(logits["stock"], logits["reference"]), rows["logits_floor"])
         chosen = zip(logits["reference"], found["candidate_answer"], strict=True)
         found["gap"] = [row.max() - row[answer] for row, answer in chosen]
-    for first, second in PAIRS:
+    for first, second in _pairs(found):
         pairs = zip(found[f"p_{first}"], found[f"p_{second}"], strict=True)
         found[f"{first}_vs_{second}"] = [np.abs(np.subtract(one, other)).max() for one, other in pairs]
     flipped = found["candidate_answer"] != found["reference_answer"]
     found["flip"] = np.where(flipped, ties.label(found["gap"], found), "")
     found["allowed"] = ties.allowed(found)
     return found
+
+
+def _pairs(found: pd.DataFrame) -> list[tuple[str, str]]:
+    return [(first, second) for first, second in PAIRS if f"p_{second}" in found]
 
 
 def _centred_errors(rows: list[Array], expected: list[Array]) -> Array:
@@ -58,7 +63,7 @@ def by_type(found: pd.DataFrame) -> pd.DataFrame:
         return pd.DataFrame()
     groups = found.groupby("kind")
     summary = pd.DataFrame({"n": groups.size()})
-    for first, second in PAIRS:
+    for first, second in _pairs(found):
         summary[f"max |{first} − {second}|"] = groups[f"{first}_vs_{second}"].max(skipna=False)
     for other in ("stock", "reference", "original"):
         if f"{other}_answer" in found:

@@ -81,9 +81,11 @@ class Result:
         return self._stack("slices")
 
     def forks(self) -> pd.DataFrame:
-        """Every generated token that the reference would not have chosen, the widest gap first."""
+        """Every generated token that the reference would not have chosen: defects first, and the widest gap first."""
         forks = self._stack("forks")
-        return forks.sort_values("gap", ascending=False, ignore_index=True) if len(forks) else forks
+        return (
+            forks.sort_values(["verdict", "gap"], ascending=[True, False], ignore_index=True) if len(forks) else forks
+        )
 
     def answers(self) -> pd.DataFrame:
         """Every question, with each option's probability under each path."""

@@ -175,7 +175,7 @@ def _device(model: Any) -> Any:
 def _device_name(device: Any) -> str:
     if device.type == "cuda":
         return torch.cuda.get_device_name(device)
-    return f"{processor()}, {'MPS' if device.type == 'mps' else f'{torch.get_num_threads()} threads'}"
+    return f"{processor()}, " + ("MPS" if device.type == "mps" else f"threads: {torch.get_num_threads()}")
 
 
 def _precision(model: Any, device: Any) -> Precision | None:
