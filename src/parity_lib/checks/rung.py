@@ -180,4 +180,8 @@ class RungAnalysis:
         same = f"{len(self.answers) - flips} of {count(len(self.answers), 'answer')} are the reference's"
         moved = figure(self.answers["candidate_vs_reference"].max())
         same += f", with {count(flips, 'near-tie')}" if flips else ""
-        return f"{same}; no probability moved by more than {moved}"
+        summary = f"{same}; no probability moved by more than {moved}"
+        if "original_answer" in self.answers:
+            kept = (self.answers["candidate_answer"] == self.answers["original_answer"]).sum()
+            summary += f"; with the loss of the weights, {kept} are still the original model's"
+        return summary
