@@ -129,4 +129,6 @@ def test_more_tokens_of_one_case_are_not_more_cases():
 
 def test_the_jackknife_of_equal_cases_is_the_t_interval():
     values = np.array([1.0, 2.0, 3.0, 4.0, 5.0])
-    assert clustered_ratio(values, np.ones(5), 0.975) == pytest.approx((1.0368, 4.9632), abs=1e-4)
+    margin = 2.7764 * values.std(ddof=1) / 5**0.5  # Student's t with 4 degrees of freedom
+    below_on_a_log_scale, above = 3 * np.exp(-margin / 3), 3 + margin
+    assert clustered_ratio(values, np.ones(5), 0.975) == pytest.approx((below_on_a_log_scale, above), abs=1e-4)

@@ -64,6 +64,8 @@ def _not_checked(evidence: Evidence, analyses: list[RungAnalysis]) -> list[str]:
 def _sentence(evidence: Evidence, analyses: list[RungAnalysis], checks: list[Check]) -> str:
     verdict = worst(check.verdict for check in checks)
     candidate, reference = evidence.candidate.engine, f"{evidence.reference.engine} on {evidence.reference.model}"
+    if evidence.candidate.model != evidence.reference.model:
+        candidate += f" on {evidence.candidate.model}"
     deciding = next(check for check in checks if check.verdict == verdict)
     because = f"{deciding.name.capitalize()}: {deciding.reason}."
     if verdict == "different":

@@ -15,6 +15,8 @@ from parity_lib.checks.verdicts import figure
 
 TEMPLATES = Path(__file__).parent / "templates"
 MOST_ROWS = 12
+LONGEST_NAME = 30
+"""A text up to this length is kept on one line."""
 FLOOR = "The floor is the error that rounding alone gives the reference's own code, measured on these same tokens."
 QUOTED = ("after", "candidate", "reference", "text")
 UNSEEN = re.compile("[\x00-\x1f\x7f\u202a-\u202e\u2066-\u2069]")
@@ -51,8 +53,8 @@ def _cell(column: str, value: Any) -> tuple[str, str]:
     if isinstance(value, Real) and not isinstance(value, bool):
         return "number", f"{int(value):,}" if isinstance(value, Integral) else figure(float(value))
     text = UNSEEN.sub(lambda match: match[0].encode("unicode_escape").decode(), str(value))
-    styles = {"verdict": "badge", "check": "name", "path": "name"} | dict.fromkeys(QUOTED, "quoted")
-    return styles.get(column, "text"), text
+    styles = {"verdict": "badge"} | dict.fromkeys(QUOTED, "quoted")
+    return styles.get(column, "name" if len(text) <= LONGEST_NAME else "text"), text
 
 
 def pending_html() -> str:
