@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from parity_lib.collect.cache import cache_cap, cache_folder
 from parity_lib.engines.host import open_session
-from parity_lib.engines.spec import MLX, TORCH, require_extra
+from parity_lib.engines.spec import MODULES, parse_engine, require_extra
 from parity_lib.errors import ParityError
 from parity_lib.fingerprints import environment
 from parity_lib.report.notebooks import shipped
@@ -13,7 +13,7 @@ from parity_lib.report.notebooks import shipped
 def examine() -> Iterator[tuple[str, str]]:
     """Each engine multiplies two matrices on each of its devices, in a process of its own."""
     yield "versions", ", ".join(f"{name} {version}" for name, version in environment().items())
-    for engine in (TORCH, MLX):
+    for engine in map(parse_engine, MODULES):
         try:
             require_extra(engine.kind)
             with open_session(engine, "it failed") as session:

@@ -13,7 +13,7 @@ import numpy as np
 from parity_lib.arrays import to_float32
 
 PACKAGE = Path(__file__).parent
-LIBRARIES = ("parity", "numpy", "scipy", "torch", "transformers", "tokenizers", "mlx", "mlx-lm")
+LIBRARIES = ("parity", "numpy", "scipy", "torch", "transformers", "tokenizers", "mlx", "mlx-lm", "tilelang", "laya")
 
 
 class ArrayFingerprint(TypedDict):

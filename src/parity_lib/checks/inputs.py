@@ -43,7 +43,7 @@ def input_notes(evidence: Evidence) -> list[str]:
     inputs, notes = evidence.inputs, []
     if len(inputs.cases) < inputs.available:
         notes.append(f"limit kept {len(inputs.cases)} of the workload's {inputs.available:,} cases.")
-    if evidence.mismatches is None and evidence.candidate.engine.partition("+")[0] != "torch":
+    if evidence.mismatches is None and evidence.candidate.engine.partition("+")[0] not in ("torch", "tilelang"):
         notes.append(
             "Tokenization was not checked: the candidate has no tokenizer of its own, and ran the reference's ids."
         )

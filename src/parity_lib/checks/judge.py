@@ -3,10 +3,11 @@
 from parity_lib.checks.budget import check_budget
 from parity_lib.checks.identity import check_identical
 from parity_lib.checks.inputs import check_inputs, input_notes
+from parity_lib.checks.kernels import check_kernels
 from parity_lib.checks.precision import precision_notes, settle_precision
 from parity_lib.checks.result import Result
 from parity_lib.checks.rung import RungAnalysis
-from parity_lib.checks.verdicts import Check, figure, worst
+from parity_lib.checks.verdicts import Check, Verdict, figure, worst
 from parity_lib.evidence.records import Evidence
 
 WEIGHTS_NOTES = {
@@ -28,6 +29,8 @@ def judge(evidence: Evidence) -> Result:
     elif evidence.parameters["require"] == "identical":
         found.append(check_identical(evidence, analyses[0].rung))
     checks = [check for check in found if check is not None]
+    passing: Verdict = "identical" if worst(check.verdict for check in checks) == "identical" else "equivalent"
+    checks += check_kernels(evidence, passing)
     notes = [*_not_checked(evidence, analyses), *precision_notes(analyses), *evidence.notes, *input_notes(evidence)]
     return Result(
         evidence,

@@ -4,7 +4,7 @@ import importlib.util
 
 from parity_lib.engines.checkpoint import Checkpoint, find_checkpoint
 from parity_lib.engines.host import open_session
-from parity_lib.engines.spec import TORCH, parse_engine, require_extra
+from parity_lib.engines.spec import MODULES, TORCH, parse_engine, require_extra
 from parity_lib.errors import ParityError
 from parity_lib.evidence.inputs import Inputs
 from parity_lib.evidence.records import Recording
@@ -38,7 +38,7 @@ def choose_workload(settings: Settings) -> Workload:
 def tokenize(workload: Workload, settings: Settings) -> Inputs:
     """The reference's token ids for each case. A case that the model cannot take is refused here."""
     for engine in (parse_engine(settings.candidate), parse_engine(settings.reference)):
-        if engine.kind in ("torch", "mlx"):
+        if engine.kind in MODULES:
             require_extra(engine.kind)
     if reference := recording_of(settings, "reference"):
         return reference.inputs

@@ -92,16 +92,22 @@ class _Recorder:
     def run(self, session: Session, loaded: Loaded, asked: Precision) -> Run:
         folder, label = self.leftovers.folder(asked), f"candidate in {asked}"
         folder.mkdir()
-        sections = [score_all(session, self.inputs, folder, label, not self.portable)] if loaded.scores else []
+        counts = [session.kernel_calls()]
+        sections = []
+        if loaded.scores:
+            sections.append(score_all(session, self.inputs, folder, label, not self.portable))
+            counts.append(session.kernel_calls())
         sampling = greedy(self.inputs, self.settings.max_tokens, self.settings.seed)
         try:
             for mode in DECODE_MODES:
                 if loaded.generates and batches(self.inputs, mode):
                     sections.append(decode_all(session, self.inputs, mode, sampling, folder, label))
+                    counts.append(session.kernel_calls())
         except EngineError as error:
             if asked == self.settings.dtype or not sections:
                 raise
             self.notes.append(scrub(f"Decoding could not be checked in full in float32 ({error})."))
+        calls = {section.mode: counts[index + 1] - counts[index] for index, section in enumerate(sections)}
         lossy = loaded.quantized or self.settings.budget is not None
         if lossy and not self.portable and (fingerprint := session.export_weights(folder / "weights")):
             self.leftovers.weights[asked] = Weights(folder / "weights", fingerprint=fingerprint)
@@ -113,6 +119,7 @@ class _Recorder:
             outputs=loaded.output_precision,
             quantized=loaded.quantized,
             sections=sections,
+            kernels=session.kernel_use(calls),
         )
 
     def climb(self, first: Run, loaded: Loaded) -> list[Run]:

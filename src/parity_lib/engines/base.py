@@ -1,5 +1,6 @@
 """What to load, and what every loaded engine looks like."""
 
+from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -46,6 +47,10 @@ class Runner:
     """Given the shapes of the checkpoint's tensors, its own under transformers' names, dequantized."""
     router_margins: Callable[[], Array] | None = None
     """After `logits`, the closest call of a router at each position."""
+    kernel_calls: Callable[[], Counter[str]] | None = None
+    """The calls so far of each kernel. An engine that offers this promises a fast path, and must show calls."""
+    model: Any = None
+    """The torch module, where there is one."""
     synchronize: Callable[[], None] = lambda: None
     tokenizer: Any = None
     precision: Precision | None = None

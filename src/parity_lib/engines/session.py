@@ -4,7 +4,8 @@ import gc
 import importlib
 import sys
 import time
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,14 +14,15 @@ import numpy as np
 from safetensors.numpy import save_file
 
 from parity_lib.arrays import Array, to_float32
-from parity_lib.engines import custom, tokens
+from parity_lib.engines import custom, launches, tokens
 from parity_lib.engines.base import Load, Misfit, MisfitError, Runner
 from parity_lib.engines.checkpoint import Checkpoint
 from parity_lib.engines.hardware import prefer_openblas
 from parity_lib.engines.spec import require_extra
 from parity_lib.errors import ParityError
 from parity_lib.evidence.inputs import Inputs
-from parity_lib.evidence.records import Item, OwnTokens
+from parity_lib.evidence.kernels import KernelUse
+from parity_lib.evidence.records import Item, Mode, OwnTokens
 from parity_lib.evidence.scores import Scores, write_scores
 from parity_lib.evidence.trace import Span
 from parity_lib.fingerprints import environment, fingerprint_array, fingerprint_file, fingerprint_files
@@ -64,6 +66,10 @@ class Session:
 
     def devices(self, engine: str) -> list[str]:
         return _built_in(engine).working_devices()
+
+    def apply(self, job: Callable[..., Any], *arguments: Any) -> Any:
+        """Run `job(runner, *arguments)` beside the model."""
+        return job(self.runner, *arguments)
 
     def encode(self, workload: Workload, checkpoint: Checkpoint, max_tokens: int, seed: int) -> Inputs:
         return tokens.encode_workload(workload, checkpoint, max_tokens, seed)
@@ -228,6 +234,17 @@ class Session:
             logprobs=None if logprobs is None else [float(value) for value in logprobs][:end],
             ending="overrun" if len(chosen) > end else "silent" if len(chosen) < end else "complete",
         )
+
+    def kernel_calls(self) -> Counter[str]:
+        return (self.runner.kernel_calls or launches.kernel_calls)()
+
+    def kernel_use(self, calls: dict[Mode, Counter[str]]) -> KernelUse | None:
+        """`calls` are those of each pass. None for an engine that neither promised a kernel nor ran one."""
+        if self.runner.kernel_calls is None and not any(calls.values()):
+            return None
+        watched = self.runner.logits is not None and "tilelang" in sys.modules
+        left = launches.left_in_torch(self._canary) if watched else {}
+        return KernelUse(calls={mode: dict(counts) for mode, counts in calls.items()}, left_in_torch=left)
 
     def export_weights(self, folder: Path) -> str | None:
         """Write the dequantized tensors, and return their fingerprint. None if the engine does not show them."""

@@ -5,20 +5,25 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 from parity_lib.errors import ParityError, suggest
 from parity_lib.privacy import public_name
 
 RECORDING_FILE = "recording.json"
 ATTENTIONS = ("eager", "sdpa", "flex_attention", "flash_attention_2", "flash_attention_3")
-OPTIONS = {"torch": (*ATTENTIONS, "compile"), "mlx": ("4bit", "8bit")}
-MODULES = {"torch": ("torch", "transformers"), "mlx": ("mlx", "mlx_lm", "transformers")}
+OPTIONS = {"torch": (*ATTENTIONS, "compile"), "mlx": ("4bit", "8bit"), "tilelang": ()}
+MODULES = {
+    "torch": ("torch", "transformers"),
+    "mlx": ("mlx", "mlx_lm", "transformers"),
+    "tilelang": ("tilelang", "torch", "transformers"),
+}
 
 
 @dataclass(frozen=True)
 class EngineSpec:
-    kind: Literal["torch", "mlx", "function", "recording"]
+    kind: str
+    """A built-in engine, or "function" or "recording"."""
     name: str
     """How reports name it."""
     options: tuple[str, ...] = ()
@@ -44,7 +49,7 @@ def parse_engine(engine: str | Callable[..., Any]) -> EngineSpec:
         return EngineSpec("function", getattr(engine, "__name__", type(engine).__name__), function=engine)
     name, *options = engine.split("+")
     if name in OPTIONS:
-        return _built_in("torch" if name == "torch" else "mlx", options)
+        return _built_in(name, options)
     if re.match(r"https?://", engine):
         raise ParityError("a server cannot be an engine; wrap its client in a function (docs/engines.md)")
     path = Path(engine).expanduser()
@@ -59,10 +64,11 @@ def parse_engine(engine: str | Callable[..., Any]) -> EngineSpec:
     raise ParityError(f'"{engine}" is not an engine, a recording or file.py:function; {suggest(name, OPTIONS)}')
 
 
-def _built_in(name: Literal["torch", "mlx"], options: list[str]) -> EngineSpec:
+def _built_in(name: str, options: list[str]) -> EngineSpec:
     for option in options:
         if option not in OPTIONS[name]:
-            raise ParityError(f'the {name} engine has no option "{option}"; {suggest(option, OPTIONS[name])}')
+            hint = suggest(option, OPTIONS[name]) if OPTIONS[name] else "it takes none"
+            raise ParityError(f'the {name} engine has no option "{option}"; {hint}')
     exclusive = [option for option in options if option != "compile"]
     if len(exclusive) > 1:
         raise ParityError(f"the {name} engine takes only one of {' and '.join(exclusive)}")

@@ -7,7 +7,7 @@ import torch
 import transformers
 
 from parity_lib.arrays import Array, to_float32
-from parity_lib.engines import torch_weights
+from parity_lib.engines import launches, torch_weights
 from parity_lib.engines.base import Load, Runner
 from parity_lib.engines.hardware import processor
 from parity_lib.errors import ParityError
@@ -36,10 +36,10 @@ PLAIN_CHOICE = dict.fromkeys(UNSET) | {"num_beams": 1, "num_return_sequences": 1
 
 
 def load(request: Load) -> Runner:
-    device = _pick_device(request.device)
+    device = pick_device(request.device)
     if request.reordering == "float64" and device == "mps":
         device = "cpu"
-    model = _load_model(request).to(device)
+    model = load_model(request).to(device)
     if request.reordering == "shifted":
         _switch_attention(model)
     if "compile" in request.engine.options:
@@ -64,7 +64,7 @@ def working_devices() -> list[str]:
     return [f"{one.device.type} ({_device_name(one.device)})" for one in ones if (one @ one).sum() == 8]
 
 
-def _pick_device(name: str) -> str:
+def pick_device(name: str) -> str:
     if name == "auto":
         return _devices()[0]
     if name.partition(":")[0] not in _devices():
@@ -72,7 +72,7 @@ def _pick_device(name: str) -> str:
     return name
 
 
-def _load_model(request: Load) -> Any:
+def load_model(request: Load) -> Any:
     checkpoint = request.checkpoint
     loader = getattr(transformers, LOADERS[checkpoint.task])
     options = {
@@ -160,6 +160,8 @@ def describe(model: Any) -> Runner:
     """What can be read from the parameters of any torch module."""
     device = _device(model)
     return Runner(
+        model=model,
+        kernel_calls=launches.kernel_calls if getattr(model, "runs_on_kernels", False) else None,
         weights=lambda shapes: torch_weights.dequantized(model, shapes),
         synchronize=torch.accelerator.synchronize if device.type != "cpu" else lambda: None,
         precision=_precision(model, device),

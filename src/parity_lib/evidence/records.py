@@ -6,6 +6,7 @@ import numpy as np
 from pydantic import BaseModel, ConfigDict, PrivateAttr
 
 from parity_lib.evidence.inputs import Inputs
+from parity_lib.evidence.kernels import Invariance, KernelTrial, KernelUse
 from parity_lib.evidence.trace import ANY_STOP, Errors, Span, Trace
 from parity_lib.precision import Precision
 from parity_lib.thresholds import Thresholds
@@ -65,12 +66,14 @@ class Run(BaseModel):
     """The coarsest format that holds the values of its logits."""
     quantized: bool = False
     sections: list[Section]
+    kernels: KernelUse | None = None
 
     def section(self, mode: Mode) -> Section | None:
         return next((section for section in self.sections if section.mode == mode), None)
 
     def rung(self, blocks: list["Block"], **more: Any) -> "Rung":
-        return Rung(**self.model_dump(include={"asked", "precision", "presumed", "outputs"}), blocks=blocks, **more)
+        shared = self.model_dump(include={"asked", "precision", "presumed", "outputs", "kernels"})
+        return Rung(**shared, blocks=blocks, **more)
 
 
 class Side(BaseModel):
@@ -152,6 +155,7 @@ class Rung(BaseModel):
     exact: bool = True
     """False where errors were estimated from traces."""
     blocks: list[Block]
+    kernels: KernelUse | None = None
 
     def block(self, mode: Mode) -> Block | None:
         return next((block for block in self.blocks if block.mode == mode), None)
@@ -182,6 +186,8 @@ class Evidence(BaseModel):
     words: dict[int, str]
     notes: list[str]
     timings: list[Timing] = []
+    trials: list[KernelTrial] = []
+    invariance: list[Invariance] = []
 
     def __repr__(self) -> str:
         precisions = " and ".join(rung.precision for rung in self.rungs)
