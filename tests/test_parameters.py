@@ -20,6 +20,8 @@ from parity_lib.report.notebooks import declared_parameters, literals, read_note
         ("candidate", "troch", 'did you mean "torch"?'),
         ("candidate", "torch+egar", 'did you mean "eager"?'),
         ("candidate", "mlx+4bit+8bit", "only one of"),
+        ("candidate", "laya+onnx+compile", "only one of"),
+        ("subfolder", "multilingual", 'unknown parameter "subfolder"'),
         ("candidate", "absent.py:load", "does not exist"),
         ("reference", "mlx+4bit", "cannot be quantized"),
         ("limit", "0", "greater than 0"),
@@ -68,7 +70,8 @@ def test_the_parameters_cell_holds_literals_only(line):
 
 
 @pytest.mark.parametrize("name", shipped())
-def test_a_shipped_notebook_declares_every_parameter_and_has_no_outputs(name):
+def test_a_shipped_notebook_declares_known_parameters_and_has_no_outputs(name):
     notebook = read_notebook(shipped()[name])
-    assert set(declared_parameters(notebook)) == set(Settings.model_fields)
+    everywhere = {"model", "candidate", "dtype", "device", "workload", "limit", "seed", "require", "out"}
+    assert everywhere <= set(declared_parameters(notebook)) <= set(Settings.model_fields)
     assert not any(cell.get("outputs") for cell in notebook.cells)

@@ -46,6 +46,7 @@ class Settings(BaseModel):
     model_config = ConfigDict(frozen=True, protected_namespaces=())
 
     model: Text = DEFAULT_MODEL
+    subfolder: Text | None = None
     candidate: Engine = "torch+eager"
     candidate_model: Text | None = None
     reference: Engine = "torch"
@@ -67,7 +68,7 @@ class Settings(BaseModel):
         except ValidationError as error:
             raise ParityError(f"parameter {explain(error)}") from None
 
-    @field_validator("candidate_model", "limit", "budget", "out", mode="before")
+    @field_validator("subfolder", "candidate_model", "limit", "budget", "out", mode="before")
     @classmethod
     def _none_as_text(cls, value: Any) -> Any:
         return None if value in ("None", "none", "null") else value
@@ -102,6 +103,8 @@ class Settings(BaseModel):
         """The parameters as a report shows them: without `out`, and with no path of this machine."""
         values = dict(self) | {role: parse_engine(getattr(self, role)).name for role in ("candidate", "reference")}
         del values["out"]
+        if self.subfolder is None:
+            del values["subfolder"]
         return {name: public_name(value) if isinstance(value, str) else value for name, value in values.items()}
 
     @property

@@ -1,7 +1,7 @@
 """Bit-for-bit equality with the stock path at the same precision."""
 
 from parity_lib.checks.verdicts import Check, count
-from parity_lib.evidence.records import Block, Evidence, Item, Rung
+from parity_lib.evidence.records import SCORING, Block, Evidence, Item, Rung
 from parity_lib.evidence.trace import ANY_STOP
 
 
@@ -26,7 +26,7 @@ def check_identical(evidence: Evidence, rung: Rung) -> Check:
     """The check that `require=identical` adds."""
     for block in rung.blocks:
         if unequal := unequal_cases(block, evidence.inputs.stop_ids):
-            doing = "scoring" if block.mode == "forward" else "decoding"
+            doing = "scoring" if block.mode in SCORING else "decoding"
             if block.stock_items is None:
                 return Check("bit for bit", "inconclusive", "the reference has no generate to compare decoding with")
             reason = (

@@ -39,6 +39,18 @@ def check_inputs(evidence: Evidence) -> Check | None:
     return Check("token ids", "different", reason)
 
 
+def check_temperatures(evidence: Evidence) -> Check | None:
+    """Equal logits give other probabilities under another temperature. None where there is nothing to object to."""
+    if not evidence.other_temperatures:
+        return None
+    case, (expected, found) = next(iter(evidence.other_temperatures.items()))
+    reason = (
+        f"its predict scales the logits differently in {count(len(evidence.other_temperatures), 'case')}: "
+        f'in "{case}" it divides them by {found}, and the reference by {expected}'
+    )
+    return Check("temperatures", "different", reason)
+
+
 def input_notes(evidence: Evidence) -> list[str]:
     inputs, notes = evidence.inputs, []
     if len(inputs.cases) < inputs.available:
@@ -46,6 +58,12 @@ def input_notes(evidence: Evidence) -> list[str]:
     if evidence.mismatches is None and evidence.candidate.engine.partition("+")[0] not in ("torch", "tilelang"):
         notes.append(
             "Tokenization was not checked: the candidate has no tokenizer of its own, and ran the reference's ids."
+        )
+    if cut := {case.id: case.decision.dropped for case in inputs.cases if case.decision and case.decision.dropped}:
+        most = max(cut, key=cut.__getitem__)
+        notes.append(
+            f"laya cut {len(cut)} of {count(len(inputs.cases), 'question')} to fit the checkpoint's limits, as its "
+            f'predict does, and no path saw what was cut. "{most}" lost the most: {count(cut[most], "token")}.'
         )
     if inputs.disputed:
         notes.append(

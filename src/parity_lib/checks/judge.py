@@ -2,7 +2,7 @@
 
 from parity_lib.checks.budget import check_budget
 from parity_lib.checks.identity import check_identical
-from parity_lib.checks.inputs import check_inputs, input_notes
+from parity_lib.checks.inputs import check_inputs, check_temperatures, input_notes
 from parity_lib.checks.kernels import check_kernels
 from parity_lib.checks.precision import precision_notes, settle_precision
 from parity_lib.checks.result import Result
@@ -19,7 +19,7 @@ WEIGHTS_NOTES = {
 
 def judge(evidence: Evidence) -> Result:
     analyses, unclear = settle_precision([RungAnalysis(evidence, rung) for rung in evidence.rungs])
-    found: list[Check | None] = [check_inputs(evidence), unclear]
+    found: list[Check | None] = [check_inputs(evidence), check_temperatures(evidence), unclear]
     for analysis in analyses:
         found += [*analysis.checks, check_budget(analysis)]
     if not analyses:
@@ -51,7 +51,7 @@ def _not_checked(evidence: Evidence, analyses: list[RungAnalysis]) -> list[str]:
             decodable = any(case.decode for case in evidence.inputs.cases)
             why = "the candidate has no generate" if decodable else "every case has decode set to false"
             notes.append(f"Decoding was not checked: {why}.")
-        elif "batch" not in first.positions:
+        elif "batch" not in first.positions and not any(item.row for item in first.rung.blocks[0].items):
             why = "only one case is decoded" if evidence.inputs.task == "causal" else "each case is scored alone"
             notes.append(f"Batches and their padding were not checked: {why}.")
         if not first.rung.exact:

@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 
 from parity_lib.arrays import Array
-from parity_lib.evidence.records import Block, Evidence, Rung
+from parity_lib.evidence.records import SCORING, Block, Evidence, Rung
 from parity_lib.evidence.trace import ANY_STOP, Errors
 from parity_lib.precision import EPSILON, Precision
 
@@ -25,7 +25,7 @@ def positions(evidence: Evidence, rung: Rung, block: Block) -> pd.DataFrame:
         table["weight"] = cap / np.maximum(shared, cap)
     if len(block.reference.router_margin):
         table["router_tie"] = block.reference.router_margin < evidence.thresholds.router_tie[rung.precision]
-    if block.mode != "forward":
+    if block.mode not in SCORING:
         table = table.assign(**_decoding(evidence, block, table["gap_floor"].to_numpy(), unit))
     return table.assign(excused=_after_router_ties(evidence, rung, table))
 
@@ -38,7 +38,7 @@ def shown(table: pd.DataFrame) -> Array:
 def _where(evidence: Evidence, block: Block) -> pd.DataFrame:
     inputs = evidence.inputs
     spans = [item.span(inputs) for item in block.items]
-    ranges = [np.arange(span.start, 1 if inputs.task == "classifier" else len(span.ids)) for span in spans]
+    ranges = [np.array(inputs.positions(span)) for span in spans]
     cases = [inputs.cases[item.case] for item in block.items]
     per_item = pd.DataFrame(
         {

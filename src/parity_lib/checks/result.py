@@ -136,6 +136,7 @@ class Result:
                 row = (table["kl"] - table["kl_floor"])[table["item"] == item].idxmax()
                 case, position = self.evidence.inputs.cases[item], table.at[row, "position"]
                 end = len(case.ids) if self.evidence.inputs.task == "classifier" else position + 1
+                names = dict(enumerate(case.options)) if case.decision else words
                 rows.append(
                     {
                         "precision": rung.precision,
@@ -144,8 +145,8 @@ class Result:
                         "position": position,
                         "KL there": table.at[row, "kl"],
                         "after": "".join(case.pieces[:end][-2 * CONTEXT_TOKENS :]),
-                        "candidate": words.get(block.candidate.top_ids[row, 0], ""),
-                        "reference": words.get(block.reference.top_ids[row, 0], ""),
+                        "candidate": names.get(block.candidate.top_ids[row, 0], ""),
+                        "reference": names.get(block.reference.top_ids[row, 0], ""),
                     }
                 )
         return pd.DataFrame(rows)

@@ -1,5 +1,6 @@
 """The checks at one precision: the forward pass, the answers to questions, and decoding alone and in batches."""
 
+from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
@@ -11,9 +12,14 @@ from parity_lib.checks.positions import positions
 from parity_lib.checks.slices import Standard, objection, overall, slice_ratios, worst_floors
 from parity_lib.checks.ties import forks, measure_ties
 from parity_lib.checks.verdicts import SEVERITY, Check, Verdict, count, figure
-from parity_lib.evidence.records import Block, Evidence, Mode, Rung
+from parity_lib.evidence.records import SCORING, Block, Evidence, Mode, Rung
 
-NAMES: dict[Mode, str] = {"forward": "forward pass", "alone": "decoding alone", "batch": "decoding in a batch"}
+NAMES: dict[Mode, str] = {
+    "forward": "forward pass",
+    "action": "action head",
+    "alone": "decoding alone",
+    "batch": "decoding in a batch",
+}
 
 Finding = tuple[Verdict, str]
 
@@ -27,20 +33,27 @@ class RungAnalysis:
         self.lossy = rung.weights == "unknown"
         self.limit = thresholds.lossy_ratio if self.lossy else thresholds.ratio[rung.precision]
         self.positions = {block.mode: positions(evidence, rung, block) for block in rung.blocks}
-        self.ties = measure_ties(evidence, rung, list(self.positions.values()))
+        # The logits of an action head have a scale of their own, and its floor must not excuse the others' errors.
+        alike = [table for mode, table in self.positions.items() if mode != "action"]
+        self.ties = measure_ties(evidence, rung, alike)
         forward = rung.block("forward")
         self.answers = answers(evidence, forward, self.positions["forward"], self.ties) if forward else pd.DataFrame()
-        floors = worst_floors([table for table in (*self.positions.values(), self.answers) if len(table)])
+        floors = worst_floors([table for table in (*alike, self.answers) if len(table)])
         self.standard = Standard(self.limit, thresholds, floors, forgives_one=rung.precision != "float32" or self.lossy)
         self.slices = {
-            mode: slice_ratios(table, mode, self.standard, prove=not self.lossy)
+            mode: slice_ratios(table, mode, self._standard(mode), prove=not self.lossy)
             for mode, table in self.positions.items()
         }
         self.forks = {
             block.mode: forks(evidence, block, self.positions[block.mode], self.ties)
             for block in rung.blocks
-            if block.mode != "forward"
+            if block.mode not in SCORING
         }
+
+    def _standard(self, mode: Mode) -> Standard:
+        if mode == "action":
+            return replace(self.standard, worst_floors=worst_floors([self.positions[mode]]))
+        return self.standard
 
     def ratio(self, metric: str = "logits") -> float | None:
         """The error over all positions as a multiple of the floor, from the first pass that has this metric."""
@@ -96,7 +109,7 @@ class RungAnalysis:
 
     def _findings(self, block: Block) -> list[Finding | None]:
         findings = [objection(self.slices[block.mode], self.limit)]
-        if block.mode != "forward":
+        if block.mode not in SCORING:
             findings += [self._overrun(block), self._defect(self.forks[block.mode], len(self.positions[block.mode]))]
         return [self._too_few_cases(block), self._too_few_tokens(block), *findings]
 
@@ -111,7 +124,7 @@ class RungAnalysis:
 
     def _too_few_tokens(self, block: Block, unless_scored: bool = False) -> Finding | None:
         table, scored = self.positions[block.mode], "forward" in self.positions
-        if block.mode != "forward" and table["step"].max() == 0:
+        if block.mode not in SCORING and table["step"].max() == 0:
             return "inconclusive", "every generation is one token long, so no step of decoding ran; raise max_tokens"
         needed = self.thresholds.fewest_tokens if scored else self.thresholds.fewest_tokens_alone
         if "logits" in table or "logprob" in table or len(table) >= needed or (scored and unless_scored):
@@ -145,8 +158,9 @@ class RungAnalysis:
     def _summary(self, block: Block) -> str:
         table, slices = self.positions[block.mode], self.slices[block.mode]
         cases = count(table["group"].nunique(), "independent case")
-        if block.mode == "forward":
-            parts = [f"{count(len(table), 'position')} in {cases}"]
+        if block.mode in SCORING:
+            unit = "question" if self.evidence.inputs.task == "decision" else "position"
+            parts = [f"{count(len(table), unit)} in {cases}"]
         else:
             ties = len(self.forks[block.mode])
             parts = [f"{count(len(table), 'token')} in {cases}, {count(ties, 'near-tie') if ties else 'no fork'}"]

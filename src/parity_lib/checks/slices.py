@@ -9,7 +9,7 @@ import pandas as pd
 from parity_lib.checks.intervals import Slicing
 from parity_lib.checks.positions import shown
 from parity_lib.checks.verdicts import Verdict, count, figure
-from parity_lib.evidence.records import Mode
+from parity_lib.evidence.records import SCORING, Mode
 from parity_lib.evidence.trace import BANDS
 from parity_lib.thresholds import Thresholds
 
@@ -94,9 +94,9 @@ def _facets(table: pd.DataFrame, mode: Mode) -> dict[str, Any]:
     }
     if "question" in table:
         facets["question"] = 'for the question "' + table["question"] + '"'
-    if mode != "forward":
+    if mode not in SCORING:
         facets["step"] = np.where(table["step"] == 0, "at the first generated token", "after the first generated token")
-    if mode == "batch":
+    if "batch_row" in table:
         facets["batch row"] = "in row " + table["batch_row"].astype(str) + " of a batch"
     return {facet: labels for facet, labels in facets.items() if facet == "all" or len(set(labels)) > 1}
 

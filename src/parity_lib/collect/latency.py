@@ -1,11 +1,14 @@
 """Time the candidate against the stock path. This is the one step with two models in memory."""
 
+from typing import Any
+
 from parity_lib.collect.prepare import checkpoint_of
 from parity_lib.collect.reference import Reference
 from parity_lib.engines.base import Load
 from parity_lib.engines.host import open_session
 from parity_lib.engines.spec import parse_engine
 from parity_lib.errors import ParityError
+from parity_lib.evidence.inputs import Inputs
 from parity_lib.evidence.records import Evidence, Timing
 from parity_lib.privacy import scrub
 from parity_lib.progress import track
@@ -29,6 +32,18 @@ def time_paths(evidence: Evidence, settings: Settings) -> list[Timing]:
         return []
 
 
+def _batches(inputs: Inputs) -> dict[str, tuple[Any, ...]]:
+    """A decision model's narrowest and widest batch, as arguments of `Session.seconds`."""
+    widths = {
+        index: max(len(inputs.cases[member].ids) for member in case.decision.batch)
+        for index, case in enumerate(inputs.cases)
+        if case.decision
+    }
+    ends = [end(widths, key=widths.__getitem__) for end in (min, max) if widths]
+    batches = {widths[index]: inputs.span(index).batch for index in ends}
+    return {f"answer {len(batch)} × {width} tokens": ([], None, batch) for width, batch in batches.items()}
+
+
 def _take_turns(evidence: Evidence, settings: Settings) -> list[Timing]:
     engine, inputs = parse_engine(settings.candidate), evidence.inputs
     reference = Reference(settings, inputs)
@@ -39,8 +54,8 @@ def _take_turns(evidence: Evidence, settings: Settings) -> list[Timing]:
     ):
         loaded = candidate.load(request, inputs)
         ids = min((case.ids for case in inputs.cases), key=lambda ids: abs(len(ids) - PREFILL_TOKENS))
-        jobs: dict[str, tuple[list[int], Sampling | None]] = {}
-        if loaded.scores:
+        jobs = _batches(inputs)
+        if loaded.scores and not jobs:
             jobs[f"score {len(ids)} tokens"] = (ids, None)
         if loaded.generates and stock_loaded.generates:
             # The last token of the vocabulary stands in for the stop tokens, so that both paths run every step.

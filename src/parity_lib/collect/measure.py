@@ -13,7 +13,7 @@ from parity_lib.engines.base import Misfit, Weights
 from parity_lib.errors import ParityError
 from parity_lib.evidence.floor import float32_floor
 from parity_lib.evidence.inputs import Inputs
-from parity_lib.evidence.records import Block, Evidence, Recording, Run, Rung, Section, Whose
+from parity_lib.evidence.records import SCORING, Block, Evidence, Recording, Run, Rung, Section, Whose
 from parity_lib.evidence.scores import Scores
 from parity_lib.evidence.trace import Errors, Trace, estimate
 from parity_lib.precision import coarser
@@ -53,6 +53,7 @@ def measure(recording: Recording, inputs: Inputs, settings: Settings) -> Evidenc
         mismatches=_mismatches(recording, inputs),
         same_template=template == inputs.fingerprints["template"],
         other_stop_ids=None if set(stop_ids) == set(inputs.stop_ids) else (inputs.stop_ids, stop_ids),
+        other_temperatures=_other_temperatures(recording, inputs),
         rungs=rungs,
         words=recording.words | words,
         notes=list(dict.fromkeys(notes)),
@@ -76,6 +77,12 @@ def _mismatches(recording: Recording, inputs: Inputs) -> dict[str, tuple[list[in
     return found if found or recording.own else None
 
 
+def _other_temperatures(recording: Recording, inputs: Inputs) -> dict[str, tuple[float, float]]:
+    theirs = recording.own.temperatures if recording.own else {}
+    pairs = {case.id: (case.decision.temperature, theirs[case.id]) for case in inputs.cases if case.decision}
+    return {case: pair for case, pair in pairs.items() if pair[0] != pair[1]}
+
+
 class _Measurement:
     """One run of the candidate against the live reference."""
 
@@ -84,7 +91,7 @@ class _Measurement:
         self.settings, self.inputs = reference.settings, recording.inputs
         self.leftovers: Leftovers | None = recording._scratch
         self.altered: str | None = None
-        self.spans = [item.span(self.inputs) for section in run.sections for item in section.items]
+        self.spans = [item.span(self.inputs, section.mode) for section in run.sections for item in section.items]
 
     def rung(self) -> Rung:
         run, reference = self.run, self.reference
@@ -109,9 +116,9 @@ class _Measurement:
                 candidate=section.trace,
                 error=self._errors(section, exact[part]),
             )
-            if section.mode == "forward":
+            if section.mode in SCORING:
                 block.stock = Trace.join([scores.trace for scores in stock[part]])
-                block.stock_items = scored_items(stock[part])
+                block.stock_items = scored_items(self.inputs, stock[part])
                 if whose == "candidate":
                     original = reference.exact(self.spans[part], None)
                     block.original_option_logits = Trace.join([scores.trace for scores in original]).option_logits
@@ -156,7 +163,7 @@ class _Measurement:
         """Only where `identical` is still possible is the stock path's own decoding worth its time."""
         forward = [block for block in blocks if block.mode == "forward"]
         possible = forward[0].items == forward[0].stock_items if forward else self.settings.require == "identical"
-        if possible and (modes := [block.mode for block in blocks if block.mode != "forward"]):
+        if possible and (modes := [block.mode for block in blocks if block.mode not in SCORING]):
             given = self.recording.parameters
             decoded = self.reference.decode(
                 modes, greedy(self.inputs, given["max_tokens"], given["seed"]), self.run.precision

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from parity_lib.engines.session import Session
 from parity_lib.evidence.inputs import Inputs
-from parity_lib.evidence.records import Item, Mode, Section
+from parity_lib.evidence.records import SCORING, Item, Mode, Section
 from parity_lib.evidence.scores import Scores
 from parity_lib.evidence.trace import Trace
 from parity_lib.progress import track
@@ -18,16 +18,27 @@ def scores_path(folder: Path, mode: Mode, case: int) -> Path:
     return folder / f"{mode}-{case}.safetensors"
 
 
-def score_all(session: Session, inputs: Inputs, folder: Path, label: str, keep_logits: bool) -> Section:
+def scoring_modes(inputs: Inputs) -> tuple[Mode, ...]:
+    """A lone action has the probability 1, whatever its logit."""
+    return SCORING if inputs.actions > 1 else ("forward",)
+
+
+def score_all(
+    session: Session, inputs: Inputs, folder: Path, label: str, keep_logits: bool, mode: Mode = "forward"
+) -> Section:
+    session.forget()
     scores = []
-    for case in track(range(len(inputs.cases)), f"{label}: scoring"):
-        session.score(inputs.span(case), path := scores_path(folder, "forward", case), None, keep_logits)
+    for case in track(range(len(inputs.cases)), f"{label}: scoring{' actions' * (mode == 'action')}"):
+        session.score(inputs.span(case, mode == "action"), path := scores_path(folder, mode, case), None, keep_logits)
         scores.append(Scores(path))
-    return Section(mode="forward", items=scored_items(scores), trace=Trace.join([score.trace for score in scores]))
+    return Section(mode=mode, items=scored_items(inputs, scores), trace=Trace.join([score.trace for score in scores]))
 
 
-def scored_items(scores: list[Scores]) -> list[Item]:
-    return [Item(case=case, digest=score.digest, missing_rows=score.missing_rows) for case, score in enumerate(scores)]
+def scored_items(inputs: Inputs, scores: list[Scores]) -> list[Item]:
+    return [
+        Item(case=case, digest=score.digest, missing_rows=score.missing_rows, row=inputs.span(case).row)
+        for case, score in enumerate(scores)
+    ]
 
 
 def batches(inputs: Inputs, mode: Mode) -> list[list[int]]:

@@ -19,8 +19,9 @@ def recording_of(settings: Settings, role: str) -> Recording | None:
 
 
 def checkpoint_of(settings: Settings, role: str) -> Checkpoint:
-    name = settings.candidate_model if role == "candidate" and settings.candidate_model else settings.model
-    return find_checkpoint(name, settings.trust_remote_code)
+    if role == "candidate" and settings.candidate_model:
+        return find_checkpoint(settings.candidate_model, settings.trust_remote_code)
+    return find_checkpoint(settings.model, settings.trust_remote_code, settings.subfolder)
 
 
 def choose_workload(settings: Settings) -> Workload:
@@ -47,5 +48,6 @@ def tokenize(workload: Workload, settings: Settings) -> Inputs:
     candidate = recording_of(settings, "candidate")
     given = candidate.parameters if candidate else dict(settings)
     checkpoint = checkpoint_of(settings, "reference")
+    checkpoint.require_engine(parse_engine(settings.candidate))
     with open_session(TORCH, "model") as session:
         return session.encode(workload, checkpoint, given["max_tokens"], given["seed"])

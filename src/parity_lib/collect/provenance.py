@@ -36,7 +36,7 @@ def spell(
     checkpoint: Checkpoint, inputs: Inputs, items: Sequence[Item], traces: Sequence[Trace | None]
 ) -> dict[int, str]:
     """Fill in the text of each item's generated tokens, and return the text of each trace's likeliest tokens."""
-    if inputs.task == "classifier":
+    if inputs.task in ("classifier", "decision"):
         return dict(enumerate(inputs.classes))
     likeliest = sorted({int(token) for trace in traces if trace is not None for token in trace.top_ids[:, 0]})
     texts = [(inputs.cases[item.case].ids[-1:], item.tokens) for item in items] + [([], [token]) for token in likeliest]

@@ -6,14 +6,14 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from parity_lib.collect.cache import Scratch
-from parity_lib.collect.passes import batches, decode_all, greedy, score_all
+from parity_lib.collect.passes import batches, decode_all, greedy, score_all, scoring_modes
 from parity_lib.collect.prepare import checkpoint_of, recording_of
 from parity_lib.collect.provenance import describe_side, spell
 from parity_lib.engines.base import REORDERINGS, Load, Reordering, Weights
 from parity_lib.engines.checkpoint import Checkpoint
 from parity_lib.engines.host import open_session
 from parity_lib.engines.session import Loaded, Session
-from parity_lib.engines.spec import TORCH, EngineSpec, parse_engine
+from parity_lib.engines.spec import EngineSpec, parse_engine
 from parity_lib.errors import EngineError, ParityError
 from parity_lib.evidence.inputs import Inputs
 from parity_lib.evidence.records import Mode, Recording, Run
@@ -53,7 +53,7 @@ def record(workload: Workload, inputs: Inputs, settings: Settings, portable: boo
         runs = [recorder.run(session, loaded, settings.dtype)]
     if settings.require != "identical":
         runs = recorder.climb(runs[0], loaded)
-    reorderings = [recorder.reordered(reordering) for reordering in REORDERINGS if portable and engine == TORCH]
+    floors = [recorder.reordered(kind) for kind in REORDERINGS if portable and engine == checkpoint.stock_engine]
     recording = Recording(
         side=describe_side(engine, checkpoint, loaded),
         parameters={name: settings.public()[name] for name in RECORDED} | {"workload": workload.name},
@@ -61,7 +61,8 @@ def record(workload: Workload, inputs: Inputs, settings: Settings, portable: boo
         inputs=inputs,
         own=own,
         runs=runs,
-        reorderings=reorderings,
+        reorderings=[floor["forward"] for floor in floors],
+        action_reorderings=[floor["action"] for floor in floors if "action" in floor],
         notes=[*loaded.notes, *recorder.notes],
     )
     sections = [section for run in runs for section in run.sections]
@@ -94,8 +95,8 @@ class _Recorder:
         folder.mkdir()
         counts = [session.kernel_calls()]
         sections = []
-        if loaded.scores:
-            sections.append(score_all(session, self.inputs, folder, label, not self.portable))
+        for mode in scoring_modes(self.inputs) if loaded.scores else ():
+            sections.append(score_all(session, self.inputs, folder, label, not self.portable, mode))
             counts.append(session.kernel_calls())
         sampling = greedy(self.inputs, self.settings.max_tokens, self.settings.seed)
         try:
@@ -149,13 +150,13 @@ class _Recorder:
             self.notes.append(scrub(f"The candidate could not run in float32 ({error})."))
         return None
 
-    def reordered(self, reordering: Reordering) -> Trace:
+    def reordered(self, reordering: Reordering) -> dict[Mode, Trace]:
         folder = self.leftovers.scratch.path / reordering
         folder.mkdir()
         with self.open("float32", reordering) as (session, _):
-            trace = score_all(session, self.inputs, folder, f"floor ({reordering})", keep_logits=False).trace
-        assert trace is not None
-        return trace
+            label, modes = f"floor ({reordering})", scoring_modes(self.inputs)
+            sections = [score_all(session, self.inputs, folder, label, keep_logits=False, mode=mode) for mode in modes]
+        return {section.mode: section.trace for section in sections if section.trace is not None}
 
 
 def _shows_numbers(run: Run) -> bool:

@@ -6,7 +6,7 @@ import numpy as np
 
 from parity_lib.errors import ParityError
 from parity_lib.evidence.floor import float32_floor
-from parity_lib.evidence.records import Block, Item, Recording, Run, Rung, Section
+from parity_lib.evidence.records import SCORING, Block, Item, Mode, Recording, Run, Rung, Section
 from parity_lib.evidence.trace import ANY_STOP, Errors, Trace, estimate
 from parity_lib.precision import Precision
 from parity_lib.settings import Settings
@@ -16,19 +16,21 @@ def rung_from_recordings(run: Run, reference: Recording, settings: Settings) -> 
     if not reference.reorderings:
         raise ParityError(
             f"the reference was recorded with {reference.side.engine}, and has no floor; "
-            "make it with `parity record torch`"
+            f"make it with `parity record {'laya' if reference.inputs.task == 'decision' else 'torch'}`"
         )
     exact, stock = _run_in(reference, "float32"), _run_in(reference, run.precision)
-    exact_forward, stock_trace = _trace(exact.sections[0]), _trace(stock.sections[0])
-    if run.precision == "float32":
-        floor = float32_floor(*(estimate(exact_forward, trace) for trace in reference.reorderings))
-    else:
-        floor = estimate(exact_forward, stock_trace)
+    reorderings = {"forward": reference.reorderings, "action": reference.action_reorderings}
 
     blocks = []
     for section in run.sections:
-        if section.mode == "forward":
-            block = Block(mode="forward", items=section.items, reference=exact_forward, floor=floor, stock=stock_trace)
+        scored: Mode = section.mode if section.mode in SCORING else "forward"
+        exact_trace, stock_trace = _trace(exact.section(scored)), _trace(stock.section(scored))
+        if run.precision == "float32":
+            floor = float32_floor(*(estimate(exact_trace, trace) for trace in reorderings[scored]))
+        else:
+            floor = estimate(exact_trace, stock_trace)
+        if section.mode in SCORING:
+            block = Block(mode=scored, items=section.items, reference=exact_trace, floor=floor, stock=stock_trace)
             block.candidate = section.trace
         else:
             block = _up_to_first_fork(section, exact.sections[1], floor, reference.inputs.stop_ids)
@@ -48,8 +50,8 @@ def _run_in(reference: Recording, precision: Precision) -> Run:
     raise ParityError(f"the reference was not recorded in {precision}; record it again with --dtype {precision}")
 
 
-def _trace(section: Section) -> Trace:
-    assert section.trace is not None, "the torch engine always shows its logits"
+def _trace(section: Section | None) -> Trace:
+    assert section is not None and section.trace is not None, "a stock engine always shows its logits"
     return section.trace
 
 

@@ -29,8 +29,9 @@ class Reference:
 
     def __init__(self, settings: Settings, inputs: Inputs) -> None:
         self.settings, self.inputs = settings, inputs
-        self.engine = parse_engine(settings.reference)
         self.checkpoint = checkpoint_of(settings, "reference")
+        self.plain, named = self.checkpoint.stock_engine, parse_engine(settings.reference)
+        self.engine = self.plain if named == TORCH else named
         self.scratch = cache.Scratch()
         self.side: Side
         self.takes_dtype = True
@@ -58,9 +59,9 @@ class Reference:
             return session.misfit(Load(TORCH, self.checkpoint, "float32", "cpu", weights=weights), self.inputs)
 
     def request(self, dtype: Precision, weights: Weights | None = None) -> Load:
-        """The reference engine, or stock transformers where that engine cannot take this dtype or these weights."""
+        """The reference engine, or the stock one where that engine cannot take this dtype or these weights."""
         able = weights is None and (self.takes_dtype or dtype == "float32")
-        engine = self.engine if able else TORCH
+        engine = self.engine if able else self.plain
         return Load(engine, self.checkpoint, dtype, self.settings.device, weights=weights or self.own_weights)
 
     def exact(self, spans: list[Span], weights: Weights | None) -> list[Scores]:
@@ -70,9 +71,9 @@ class Reference:
         return self._score(self.request(dtype, weights), spans, f"stock path in {dtype}", exact)
 
     def reordered(self, spans: list[Span], weights: Weights | None, exact: list[Scores]) -> list[list[Scores]]:
-        """The float32 floor. It is measured within transformers, whichever engine gives the reference."""
-        plain = replace(self.request("float32", weights), engine=TORCH)
-        if self.request("float32", weights).engine != TORCH:
+        """The float32 floor. It is measured within the stock engine, whichever engine gives the reference."""
+        plain = replace(self.request("float32", weights), engine=self.plain)
+        if self.request("float32", weights).engine != self.plain:
             exact = self._score(plain, spans, "floor (float32)")
         return [self._score(replace(plain, reordering=kind), spans, f"floor ({kind})", exact) for kind in REORDERINGS]
 
@@ -94,7 +95,7 @@ class Reference:
             if not loaded.scores:
                 raise ParityError("reference: it needs logits(ids), to score the candidate's tokens")
             found = {loaded.parameter_precision, loaded.output_precision} - {None, "float32"}
-            if request.dtype == "float32" and request.engine != TORCH and found:
+            if request.dtype == "float32" and request.engine != self.plain and found:
                 raise ParityError(f"reference: asked for float32, it ran in {found.pop()}; a reference needs float32")
             if request.engine == self.engine:
                 self.takes_dtype = loaded.takes_dtype

@@ -1,7 +1,7 @@
 """What to load, and what every loaded engine looks like."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -9,6 +9,9 @@ from typing import Any, Literal
 from parity_lib.arrays import Array
 from parity_lib.engines.checkpoint import Checkpoint
 from parity_lib.engines.spec import EngineSpec
+from parity_lib.evidence.inputs import Inputs
+from parity_lib.evidence.records import OwnTokens
+from parity_lib.evidence.trace import Question
 from parity_lib.precision import Precision
 from parity_lib.sampling import Generation, Sampling
 
@@ -43,6 +46,10 @@ class Runner:
 
     logits: Callable[[list[int]], Any] | None = None
     generate: Callable[[list[list[int]], Sampling], list[Generation]] | None = None
+    decide: Callable[[Sequence[Question]], list[tuple[Array, Array]]] | None = None
+    """A decision model's stand-in for `logits`: for each question of a batch, those of its options and actions."""
+    own_tokens: Callable[[Inputs], OwnTokens] | None = None
+    """How it sees the workload, if there is more to that than a tokenizer."""
     weights: Callable[[dict[str, list[int]]], Iterator[tuple[str, Any]]] | None = None
     """Given the shapes of the checkpoint's tensors, its own under transformers' names, dequantized."""
     router_margins: Callable[[], Array] | None = None
@@ -59,6 +66,10 @@ class Runner:
     takes_dtype: bool = True
     device: str = "not stated"
     notes: tuple[str, ...] = ()
+
+    @property
+    def scores(self) -> bool:
+        return self.logits is not None or self.decide is not None
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,7 @@ from typing import Any
 from safetensors import SafetensorError, safe_open
 from tqdm import tqdm
 
+from parity_lib.engines.spec import LAYA, OPTIONS, TORCH, EngineSpec
 from parity_lib.errors import ParityError
 from parity_lib.evidence.inputs import Task
 from parity_lib.fingerprints import fingerprint_files
@@ -19,10 +20,12 @@ from parity_lib.precision import Precision
 
 TOKENIZER_FILES = (
     "tokenizer*", "special_tokens_map.json", "added_tokens.json", "chat_template.*", "vocab.*", "merges.txt",
-    "*.model", "*.tiktoken",
+    "*.model", "*.tiktoken", "tokenizer/*",
 )  # fmt: skip
 WEIGHT_FILES = ("*.safetensors", "pytorch_model*.bin")
-CONFIG_FILES = ("config.json", "generation_config.json", "*.index.json", "*.py")
+LAYA_CONFIG = "rl_agent_config.json"
+LAYA_FILES = (LAYA_CONFIG, "model.safetensors", "tokenizer/*", "encoder/*")
+CONFIG_FILES = ("config.json", "generation_config.json", "*.index.json", "*.py", LAYA_CONFIG, "encoder/config.json")
 STORED_AS: dict[str, Precision] = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
 TASKS: dict[str, Task] = {
     "ForSequenceClassification": "classifier",
@@ -37,21 +40,43 @@ TASKS: dict[str, Task] = {
 @dataclass(frozen=True)
 class Checkpoint:
     name: str
-    """As the user gave it."""
+    """As the user gave it, with the subfolder after it."""
     folder: Path
     trust_remote_code: bool = False
 
     @cached_property
     def config(self) -> dict[str, Any]:
+        name = LAYA_CONFIG if self.is_laya else "config.json"
         try:
-            return json.loads((self.folder / "config.json").read_text(encoding="utf-8"))
+            return json.loads((self.folder / name).read_text(encoding="utf-8"))
         except FileNotFoundError:
-            raise ParityError(f'"{self.name}" has no config.json, so it is not a checkpoint') from None
+            bundled = sorted(path.parent.name for path in self.folder.glob(f"*/{LAYA_CONFIG}"))
+            hint = f"; set subfolder to one of {', '.join(bundled)}" if bundled else ""
+            raise ParityError(f'"{self.name}" has no config.json, so it is not a checkpoint{hint}') from None
         except ValueError as error:
-            raise ParityError(f'the config.json of "{self.name}" is not JSON: {error}') from None
+            raise ParityError(f'the {name} of "{self.name}" is not JSON: {error}') from None
+
+    @property
+    def is_laya(self) -> bool:
+        return (self.folder / LAYA_CONFIG).is_file()
+
+    @property
+    def stock_engine(self) -> EngineSpec:
+        """The library that defines this model, with nothing switched on."""
+        return LAYA if self.is_laya else TORCH
+
+    def require_engine(self, engine: EngineSpec) -> None:
+        if engine.kind == "laya" and not self.is_laya:
+            raise ParityError(f'"{self.name}" has no {LAYA_CONFIG}, so the laya engine cannot run it')
+        if engine.kind in OPTIONS.keys() - {"laya"} and self.is_laya:
+            raise ParityError(
+                f'"{self.name}" is a laya checkpoint, and {engine.name} cannot run it; use the laya engine'
+            )
 
     @property
     def task(self) -> Task:
+        if self.is_laya:
+            return "decision"
         architecture = (self.config.get("architectures") or ["model of no stated architecture"])[0]
         for suffix, task in TASKS.items():
             if architecture.endswith(suffix) and (task == "classifier" or not self.config.get("is_encoder_decoder")):
@@ -98,13 +123,17 @@ class Checkpoint:
         return sorted({path for pattern in patterns for path in self.folder.glob(pattern) if path.is_file()})
 
 
-def find_checkpoint(name: str, trust_remote_code: bool = False) -> Checkpoint:
+def find_checkpoint(name: str, trust_remote_code: bool = False, subfolder: str | None = None) -> Checkpoint:
     """A folder as it is, or a hub model after its download."""
     folder = Path(name).expanduser()
     if not folder.is_dir():
         if folder.exists() or not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name):
             raise ParityError(f'model "{name}" is neither a folder nor the name of a hub model')
-        folder = _download(name, trust_remote_code)
+        folder = _download(name, trust_remote_code, subfolder)
+    if subfolder is not None:
+        if not (folder / subfolder / LAYA_CONFIG).is_file():
+            raise ParityError(f'"{name}" has no laya checkpoint in a subfolder "{subfolder}"')
+        name, folder = f"{name.rstrip('/')}/{subfolder}", folder / subfolder
     checkpoint = Checkpoint(name, folder.resolve(), trust_remote_code)
     _ = checkpoint.config
     return checkpoint
@@ -123,7 +152,7 @@ class _SlowDownloads(tqdm):
 
 
 @cache
-def _download(name: str, with_code: bool) -> Path:
+def _download(name: str, with_code: bool, subfolder: str | None) -> Path:
     """Asked once a process, so that every step of a run has the same revision."""
     try:
         with warnings.catch_warnings(action="ignore"):  # in a notebook, it asks for the widgets that are not wanted
@@ -138,12 +167,20 @@ def _download(name: str, with_code: bool) -> Path:
             snapshot_download(name, allow_patterns=patterns, ignore_patterns=ignored, tqdm_class=_SlowDownloads)
         )
 
+    def fetch_laya(prefix: str) -> Path:
+        patterns = [prefix + file for file in LAYA_FILES]
+        return Path(snapshot_download(name, allow_patterns=patterns, tqdm_class=_SlowDownloads))
+
     try:
+        if subfolder is not None:
+            return fetch_laya(f"{subfolder}/")
         folder = fetch(WEIGHT_FILES[0])
+        if (folder / LAYA_CONFIG).is_file():
+            return fetch_laya("")
         return folder if any(folder.glob(WEIGHT_FILES[0])) else fetch(WEIGHT_FILES[1])
     except Exception as error:
         reason = str(error).strip().split("\n")[0].split(" (Request ID")[0]
         raise ParityError(
             f'model "{name}" is not a folder, and the hub did not give it ({reason}); '
-            "check the spelling, and log in if the model is private"
+            "check the spelling, log in if the model is private, or give a folder as model"
         ) from None

@@ -19,7 +19,7 @@ import cloudpickle
 from safetensors import SafetensorError
 
 from parity_lib.engines.session import Session
-from parity_lib.engines.spec import TORCH, EngineSpec
+from parity_lib.engines.spec import LAYA, TORCH, EngineSpec
 from parity_lib.errors import EngineError, ParityError
 from parity_lib.fingerprints import PACKAGE
 
@@ -47,7 +47,7 @@ class _Host:
         try:
             return getattr(self.session, method)(*arguments)
         except ParityError as error:
-            raise ParityError(f"{self.role}: {error}") from None
+            raise type(error)(f"{self.role}: {error}") from None
         except (Exception, SystemExit) as error:
             # A disk that is full is not the engine's failure, and must not pass for "cannot run in float32".
             no_room = isinstance(error, SafetensorError) or getattr(error, "errno", None) in NO_ROOM
@@ -102,13 +102,13 @@ class _Process(_Host):
 
 
 _idle: list[_Process] = []
-"""A process that has run nothing but stock transformers, kept to save its start-up time."""
+"""A process that has run nothing but stock transformers or laya, kept to save its start-up time."""
 
 
 @contextmanager
 def open_session(engine: EngineSpec, role: str) -> Iterator[Session]:
     """A session for this engine. Only a candidate that is a live Python function runs in the caller's process."""
-    clean = engine == TORCH
+    clean = engine in (TORCH, LAYA)
     host: _Host
     if clean and _idle and (host := _idle.pop()).alive:
         host.role = role

@@ -24,13 +24,14 @@ from parity_lib.evidence.inputs import Inputs
 from parity_lib.evidence.kernels import KernelUse
 from parity_lib.evidence.records import Item, Mode, OwnTokens
 from parity_lib.evidence.scores import Scores, write_scores
-from parity_lib.evidence.trace import Span
+from parity_lib.evidence.trace import Question, Span
 from parity_lib.fingerprints import environment, fingerprint_array, fingerprint_file, fingerprint_files
 from parity_lib.precision import Precision, precision_of_values
 from parity_lib.sampling import Generation, Sampling
 from parity_lib.workloads import Workload
 
 CANARY_TOKENS = 8
+CANARY_QUESTIONS = 3
 
 
 @dataclass(frozen=True)
@@ -60,6 +61,7 @@ class Session:
         self.runner = Runner()
         self.inputs: Inputs
         self.checkpoint: Checkpoint
+        self.decided: dict[tuple[Question, ...], list[tuple[Array, Array]]] = {}
         # Read now: the libraries that this process has loaded stay, whatever is installed later.
         self.environment = environment()
         prefer_openblas()
@@ -72,6 +74,8 @@ class Session:
         return job(self.runner, *arguments)
 
     def encode(self, workload: Workload, checkpoint: Checkpoint, max_tokens: int, seed: int) -> Inputs:
+        if checkpoint.is_laya:
+            return _built_in("laya").encode_workload(workload, checkpoint)
         return tokens.encode_workload(workload, checkpoint, max_tokens, seed)
 
     def spell(self, checkpoint: Checkpoint, texts: Sequence[tuple[list[int], list[int]]]) -> list[list[str]]:
@@ -81,7 +85,9 @@ class Session:
 
     def load(self, request: Load, inputs: Inputs) -> Loaded:
         self.unload()
-        if request.engine.kind == "function":
+        if request.checkpoint.is_laya or request.engine.kind == "laya":
+            self.runner = _built_in("laya").load(request)
+        elif request.engine.kind == "function":
             self.runner = custom.load(request)
         else:
             self.runner = _built_in(request.engine.kind).load(request)
@@ -90,9 +96,9 @@ class Session:
 
     def _describe(self, request: Load) -> Loaded:
         runner, source = self.runner, custom.source_file(request.engine)
-        canary = self._canary() if runner.logits else None
+        canary = self._canary() if runner.scores else None
         return Loaded(
-            scores=runner.logits is not None,
+            scores=runner.scores,
             generates=runner.generate is not None and self.inputs.task == "causal",
             takes_dtype=runner.takes_dtype,
             quantized=runner.quantized,
@@ -113,7 +119,8 @@ class Session:
         return None
 
     def unload(self) -> None:
-        if self.runner.logits is None and self.runner.generate is None:
+        self.forget()
+        if not self.runner.scores and self.runner.generate is None:
             return
         self.runner = Runner()
         gc.collect()
@@ -122,10 +129,18 @@ class Session:
         if "torch" in sys.modules and sys.modules["torch"].cuda.is_initialized():
             sys.modules["torch"].cuda.empty_cache()
 
+    def forget(self) -> None:
+        """Drop the batches that were answered, so that the next pass runs the model again."""
+        self.decided = {}
+
     def canary(self) -> str:
         return fingerprint_array(self._canary())["sha256"]
 
     def _canary(self) -> Array:
+        if self.runner.decide is not None:
+            shortest = sorted(self.inputs.cases, key=lambda case: len(case.ids))[:CANARY_QUESTIONS]
+            rows = self.runner.decide([case.decision.question for case in shortest if case.decision])
+            return np.concatenate([logits for row in rows for logits in row])
         ids = self._canary_ids()
         logits = self._logits(ids)
         if len(logits) != self._rows(ids):
@@ -139,12 +154,23 @@ class Session:
         return [self.inputs.width * (step + 1) // (CANARY_TOKENS + 2) for step in range(CANARY_TOKENS)]
 
     def _rows(self, ids: Sequence[int]) -> int:
-        return 1 if self.inputs.task == "classifier" else len(ids)
+        return 1 if self.inputs.task in ("classifier", "decision") else len(ids)
 
     def _logits(self, ids: Sequence[int]) -> Array:
         assert self.runner.logits is not None
         logits = self._checked(self.runner.logits(list(ids)))
         return np.pad(logits, ((0, 0), (0, 1))) if len(self.inputs.classes) > self.inputs.width else logits
+
+    def _decision(self, span: Span) -> Array:
+        """A batch runs once, however many of its rows are asked for."""
+        assert self.runner.decide is not None
+        if span.batch not in self.decided:
+            self.decided[span.batch] = self.runner.decide(span.batch)
+        logits = self.decided[span.batch][span.row][span.action]
+        expected, what = (self.inputs.actions, "actions") if span.action else (len(span.labels), "options")
+        if len(logits) != expected:
+            raise ParityError(f"it gave {len(logits)} logits for a question with {expected} {what}")
+        return logits[None]
 
     def _checked(self, output: Any) -> Array:
         logits = np.atleast_2d(to_float32(getattr(output, "logits", output)))
@@ -171,6 +197,8 @@ class Session:
                 "the vocabularies do not match: the candidate's tokenizer numbers its tokens differently from the "
                 "reference's; compare models that share a tokenizer"
             )
+        if self.runner.own_tokens is not None:
+            return self.runner.own_tokens(self.inputs)
         return OwnTokens(
             differing=tokens.differing_ids(workload, self.inputs.cases, tokenizer, self.inputs.task, seed),
             template=fingerprints["template"],
@@ -178,7 +206,7 @@ class Session:
         )
 
     def score(self, span: Span, path: Path, against: Path | None, keep_logits: bool) -> None:
-        logits, rows = self._logits(span.ids), self._rows(span.ids)
+        logits, rows = self._decision(span) if span.batch else self._logits(span.ids), self._rows(span.ids)
         missing = rows - len(logits)
         if missing:
             logits = np.full((rows, logits.shape[1]), np.nan, np.float32)
@@ -242,7 +270,7 @@ class Session:
         """`calls` are those of each pass. None for an engine that neither promised a kernel nor ran one."""
         if self.runner.kernel_calls is None and not any(calls.values()):
             return None
-        watched = self.runner.logits is not None and "tilelang" in sys.modules
+        watched = self.runner.scores and "tilelang" in sys.modules
         left = launches.left_in_torch(self._canary) if watched else {}
         return KernelUse(calls={mode: dict(counts) for mode, counts in calls.items()}, left_in_torch=left)
 
@@ -256,13 +284,15 @@ class Session:
             save_file({"value": to_float32(tensor)}, folder / f"{name}.safetensors")
         return fingerprint_files(folder, folder.iterdir())
 
-    def seconds(self, ids: list[int], sampling: Sampling | None) -> float:
-        """The time to score these ids, or to decode from them, from an idle device to an idle device."""
+    def seconds(self, ids: list[int], sampling: Sampling | None, batch: Sequence[Question] = ()) -> float:
+        """The time to score these ids, to decode from them or to answer a batch, from and to an idle device."""
         runner = self.runner
         runner.synchronize()
         start = time.perf_counter()
         if sampling is not None and runner.generate is not None:
             runner.generate([ids], sampling)
+        elif runner.decide is not None:
+            runner.decide(batch)
         elif runner.logits is not None:
             output = runner.logits(ids)
             to_float32(output[..., :1] if hasattr(output, "shape") else [])  # MLX computes nothing until it is read

@@ -12,11 +12,17 @@ from parity_lib.privacy import public_name
 
 RECORDING_FILE = "recording.json"
 ATTENTIONS = ("eager", "sdpa", "flex_attention", "flash_attention_2", "flash_attention_3")
-OPTIONS = {"torch": (*ATTENTIONS, "compile"), "mlx": ("4bit", "8bit"), "tilelang": ()}
+OPTIONS = {
+    "torch": (*ATTENTIONS, "compile"),
+    "mlx": ("4bit", "8bit"),
+    "tilelang": (),
+    "laya": ("tilelang", "compile", "onnx"),
+}
 MODULES = {
     "torch": ("torch", "transformers"),
     "mlx": ("mlx", "mlx_lm", "transformers"),
     "tilelang": ("tilelang", "torch", "transformers"),
+    "laya": ("laya", "torch", "transformers"),
 }
 
 
@@ -42,6 +48,7 @@ class EngineSpec:
 
 TORCH = EngineSpec("torch", "torch")
 MLX = EngineSpec("mlx", "mlx")
+LAYA = EngineSpec("laya", "laya")
 
 
 def parse_engine(engine: str | Callable[..., Any]) -> EngineSpec:
@@ -69,7 +76,7 @@ def _built_in(name: str, options: list[str]) -> EngineSpec:
         if option not in OPTIONS[name]:
             hint = suggest(option, OPTIONS[name]) if OPTIONS[name] else "it takes none"
             raise ParityError(f'the {name} engine has no option "{option}"; {hint}')
-    exclusive = [option for option in options if option != "compile"]
+    exclusive = [option for option in options if (name, option) != ("torch", "compile")]
     if len(exclusive) > 1:
         raise ParityError(f"the {name} engine takes only one of {' and '.join(exclusive)}")
     return EngineSpec(name, "+".join([name, *options]), tuple(options))

@@ -4,9 +4,21 @@ from typing import Literal
 
 from pydantic import BaseModel
 
-from parity_lib.evidence.trace import Span
+from parity_lib.evidence.trace import Question, Span
 
-Task = Literal["causal", "masked", "classifier"]
+Task = Literal["causal", "masked", "classifier", "decision"]
+
+
+class Decision(BaseModel):
+    """A case as a decision model takes it. Such a model gives one logit for each option that it is shown."""
+
+    question: Question
+    batch: list[int]
+    """The cases that are answered in one padded batch, this one among them."""
+    temperature: float
+    """What the model's `predict` divides these logits by."""
+    dropped: int
+    """How many tokens of the state, the question and the options the model's own limits cut off."""
 
 
 class Encoded(BaseModel):
@@ -24,6 +36,7 @@ class Encoded(BaseModel):
     labels: list[int] = []
     answer_row: int = -1
     decode: bool = False
+    decision: Decision | None = None
 
 
 class Inputs(BaseModel):
@@ -31,9 +44,11 @@ class Inputs(BaseModel):
     available: int
     task: Task
     width: int
-    """How many logits the model gives in a row."""
+    """How many logits the model gives in a row; a decision model, at most."""
     classes: list[str] = []
     """A classifier's outputs. One more than `width` means that a logit of 0 is appended, as a sigmoid implies."""
+    actions: int = 0
+    """How many logits a decision model's action head gives."""
     stop_ids: list[int]
     cases: list[Encoded]
     fingerprints: dict[str, str]
@@ -41,10 +56,21 @@ class Inputs(BaseModel):
     disputed: dict[str, list[int]] = {}
     """The ids that the checkpoint's own tokenizer.json gives, for the cases where transformers gives others."""
 
-    def span(self, case: int) -> Span:
+    def span(self, case: int, action: bool = False) -> Span:
         encoded = self.cases[case]
+        if encoded.decision is not None:
+            members = encoded.decision.batch
+            batch = tuple(other.question for member in members if (other := self.cases[member].decision))
+            options = () if action else tuple(encoded.labels)
+            return Span(tuple(encoded.ids), labels=options, batch=batch, row=members.index(case), action=action)
         labels = range(len(self.classes)) if self.task == "classifier" else encoded.labels
         return Span(tuple(encoded.ids), encoded.start, tuple(labels), encoded.answer_row)
+
+    def positions(self, span: Span) -> range:
+        """Where a span's rows of logits are. A decision counts as made at its last token, so lengths can be sliced."""
+        if self.task == "decision":
+            return range(len(span.ids) - 1, len(span.ids))
+        return range(span.start, 1 if self.task == "classifier" else len(span.ids))
 
     def options(self, case: int) -> list[str]:
         return self.classes if self.task == "classifier" else self.cases[case].options

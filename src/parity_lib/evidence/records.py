@@ -12,7 +12,9 @@ from parity_lib.precision import Precision
 from parity_lib.thresholds import Thresholds
 from parity_lib.workloads import Workload
 
-Mode = Literal["forward", "alone", "batch"]
+Mode = Literal["forward", "action", "alone", "batch"]
+SCORING: tuple[Mode, ...] = ("forward", "action")
+"""The passes that score the workload as it is, the second through a decision model's action head. Others decode."""
 Whose = Literal["original", "rounded", "candidate", "unknown"]
 
 
@@ -36,10 +38,10 @@ class Item(BaseModel):
     def targets(self) -> list[int]:
         return [*self.tokens, ANY_STOP] if self.ending == "silent" else self.tokens
 
-    def span(self, inputs: Inputs) -> Span:
+    def span(self, inputs: Inputs, mode: Mode = "forward") -> Span:
         """The sequence whose rows decide this item: the case itself, or the case and its generated tokens."""
         if not self.targets:
-            return inputs.span(self.case)
+            return inputs.span(self.case, action=mode == "action")
         prompt = inputs.cases[self.case].ids
         ids = (*prompt, *self.targets[:-1])
         return Span(ids, len(prompt) - 1, targets=tuple(self.targets), stop_ids=tuple(inputs.stop_ids))
@@ -96,6 +98,8 @@ class OwnTokens(BaseModel):
     """Its ids, for the cases where they are not those of the inputs."""
     template: str
     stop_ids: list[int] | None = None
+    temperatures: dict[str, float] = {}
+    """A decision model's, for each case."""
 
 
 class Recording(BaseModel):
@@ -109,7 +113,8 @@ class Recording(BaseModel):
     """None where the engine has no tokenizer of its own."""
     runs: list[Run]
     reorderings: list[Trace] = []
-    """From the plain torch engine only: the float32 floor, which lets the recording serve as a reference."""
+    """From a stock engine only: the float32 floor, which lets the recording serve as a reference."""
+    action_reorderings: list[Trace] = []
     words: dict[int, str] = {}
     notes: list[str] = []
     _scratch: Any = PrivateAttr(default=None)
@@ -117,7 +122,8 @@ class Recording(BaseModel):
 
     def __repr__(self) -> str:
         modes = {"forward": "scored", "alone": "decoded alone", "batch": "decoded in batches"}
-        passes = ", ".join(f"{len(section.items)} cases {modes[section.mode]}" for section in self.runs[0].sections)
+        sections = [section for section in self.runs[0].sections if section.mode != "action"]
+        passes = ", ".join(f"{len(section.items)} cases {modes[section.mode]}" for section in sections)
         return f"{self.side.engine} in {' and '.join(run.precision for run in self.runs)}: {passes}"
 
 
@@ -182,6 +188,8 @@ class Evidence(BaseModel):
     same_template: bool = True
     other_stop_ids: tuple[list[int], list[int]] | None = None
     """The reference's and the candidate's stop tokens, if they differ."""
+    other_temperatures: dict[str, tuple[float, float]] = {}
+    """The reference's and the candidate's temperature, for each case where they differ."""
     rungs: list[Rung]
     words: dict[int, str]
     notes: list[str]
@@ -196,6 +204,6 @@ class Evidence(BaseModel):
     @property
     def scored_positions(self) -> int:
         """Each position of the workload once, and each step that was decoded."""
-        blocks = [block for rung in self.rungs for block in rung.blocks if block.mode != "forward"]
+        blocks = [block for rung in self.rungs for block in rung.blocks if block.mode not in SCORING]
         blocks += [block for rung in self.rungs[:1] for block in rung.blocks if block.mode == "forward"]
         return sum(len(block.floor.kl) for block in blocks)

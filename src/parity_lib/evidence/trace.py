@@ -21,6 +21,11 @@ DEPTH = 200.0
 CHUNK = 2**16
 """Values handled at a time, so that the float64 temporaries stay in the processor's cache."""
 ANY_STOP = -1
+FILLERS = {"top_ids": -1, "top_logits": -np.inf, "sketch": np.nan}
+"""What completes a row of a trace that has fewer logits than its neighbours."""
+
+Question = tuple[str, str]
+"""For a decision model: a state, and the definition of a question as JSON."""
 
 
 @dataclass(frozen=True)
@@ -36,6 +41,11 @@ class Span:
     targets: tuple[int, ...] = ()
     """For each row, the token that was generated there, or ANY_STOP."""
     stop_ids: tuple[int, ...] = ()
+    batch: tuple[Question, ...] = ()
+    """What a decision model answers in one padded batch. The span's one row of logits is that of `batch[row]`."""
+    row: int = 0
+    action: bool = False
+    """Whether that row is the action head's, and not the options'."""
 
 
 class Columns(BaseModel):
@@ -65,6 +75,21 @@ class Trace(Columns):
     """When decoding, the logit of the token that the candidate chose."""
     router_margin: np.ndarray
     """In a mixture of experts, the closest call of any router, relative to its logits; otherwise empty."""
+
+    @classmethod
+    def join(cls, parts: Sequence[Self]) -> Self:
+        """The questions of a decision model differ in their number of options."""
+        widths = {name: max(getattr(part, name).shape[1] for part in parts) for name in FILLERS}
+        return super().join([part._widened(widths) for part in parts])
+
+    def _widened(self, widths: dict[str, int]) -> Self:
+        return self.model_copy(
+            update={
+                name: np.pad(values, ((0, 0), (0, widths[name] - values.shape[1])), constant_values=FILLERS[name])
+                for name, values in self
+                if name in widths and values.shape[1] < widths[name]
+            }
+        )
 
     def rows(self, rows: Sequence[int]) -> "Trace":
         """These rows of a trace of decoding. The columns that it does not use are empty, and stay so."""
@@ -163,9 +188,9 @@ def compare(reference: Array, reference_trace: Trace, logits: Array, trace: Trac
 def estimate(reference: Trace, trace: Trace) -> Errors:
     """The errors of a path whose logits are gone, from the top tokens that both sides kept and from the sketches."""
     squares = (trace.sketch.astype(np.float64) - reference.sketch) ** 2
-    wide = squares.shape[1] == BUCKETS
-    bands = squares.reshape(len(squares), BANDS if wide else 1, -1).mean(axis=2)
-    spread = squares.mean(axis=1)
+    wide = squares.shape[1] == BUCKETS and not np.isnan(squares).any()
+    bands = np.nanmean(squares.reshape(len(squares), BANDS if wide else 1, -1), axis=2)
+    spread = np.nanmean(squares, axis=1)
 
     same = reference.top_ids[:, :, None] == trace.top_ids[:, None, :]
     shared, shared_by_trace = same.any(axis=2), same.any(axis=1)
@@ -180,7 +205,7 @@ def estimate(reference: Trace, trace: Trace) -> Errors:
         kl += stray - reference.tail * (1 + np.nan_to_num(np.log(stray / reference.tail), posinf=DEPTH))
     kl += reference.tail * spread / 2
     gap = (error[:, 1] - error[:, 0]) ** 2
-    return _errors(reference.usable & trace.usable, kl=kl, bands=bands, peak=squares.max(axis=1), gap=gap)
+    return _errors(reference.usable & trace.usable, kl=kl, bands=bands, peak=np.nanmax(squares, axis=1), gap=gap)
 
 
 def _errors(usable: Array, **columns: Array) -> Errors:

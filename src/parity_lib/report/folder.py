@@ -22,9 +22,10 @@ NOTEBOOK_FILE = "report.ipynb"
 HTML_FILE = "report.html"
 RENDERED = (NOTEBOOK_FILE, HTML_FILE)
 ANSWERS_FILE = "evidence/answers.json"
+LAYA_FILE = "evidence/laya.json"
 OWN_FILES = {
     VERDICT_FILE: (
-        NOTEBOOK_FILE, HTML_FILE, ANSWERS_FILE,
+        NOTEBOOK_FILE, HTML_FILE, ANSWERS_FILE, LAYA_FILE,
         "evidence/evidence.json", "evidence/arrays.safetensors", "evidence/timings.json",
     ),
     "recording.json": ("arrays.safetensors",),
@@ -37,10 +38,13 @@ COMPLETE = "complete"
 
 def result_files(result: "Result") -> dict[str, bytes]:
     from parity_lib.evidence.storage import evidence_files
+    from parity_lib.report.laya_json import laya_json
 
     files = {f"evidence/{name}": data for name, data in evidence_files(result.evidence).items()}
     answers = result.answers().filter(regex="^(precision|case|type|question|options|p_.*)$")
     files[ANSWERS_FILE] = answers.to_json(orient="records", double_precision=15).encode()
+    if result.evidence.inputs.task == "decision" and result.rungs:
+        files[LAYA_FILE] = laya_json(result)
     digests = {name: None if "timings" in name else hashlib.sha256(data).hexdigest() for name, data in files.items()}
     return files | {VERDICT_FILE: verdict_file(result.to_dict(), digests)}
 

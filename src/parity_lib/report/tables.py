@@ -6,7 +6,7 @@ import pandas as pd
 
 from parity_lib.checks.result import Result
 from parity_lib.checks.verdicts import count
-from parity_lib.evidence.records import Side
+from parity_lib.evidence.records import SCORING, Side
 from parity_lib.report.pages import Table
 
 SHOWN_DIGITS = 16
@@ -22,7 +22,7 @@ def flips(result: Result) -> Table:
 
 
 def forks(result: Result) -> Table:
-    tokens = sum(len(table) for rung in result.rungs for mode, table in rung.positions.items() if mode != "forward")
+    tokens = sum(len(table) for rung in result.rungs for mode, table in rung.positions.items() if mode not in SCORING)
     nothing = f"Each of the {count(tokens, 'generated token')} is the reference's first choice."
     return Table(result.forks(), nothing if tokens else "Nothing was decoded.")
 

@@ -1,14 +1,17 @@
 """The workloads that ship with parity. Their texts are in data/."""
 
+import json
 from collections.abc import Callable
 from itertools import groupby
 from pathlib import Path
+from typing import Any
 
 import yaml
 
 from parity_lib.thresholds import Thresholds
 from parity_lib.workloads.cases import Case
 from parity_lib.workloads.files import read_cases
+from parity_lib.workloads.laya_format import laya_fields
 
 DATA = Path(__file__).parent / "data"
 
@@ -24,14 +27,36 @@ def prompts() -> list[Case]:
     return read_cases(DATA / "prompts.yaml")
 
 
+def _question_data() -> dict[str, Any]:
+    return yaml.load((DATA / "questions.yaml").read_text(encoding="utf-8"), yaml.BaseLoader)
+
+
 def questions() -> list[Case]:
     """Every question of every set, about every state."""
-    data = yaml.load((DATA / "questions.yaml").read_text(encoding="utf-8"), yaml.BaseLoader)
+    data = _question_data()
     return [
         Case(id=f"{set_name}/{state_name}/{question_name}", state=state, **question)
         for state_name, state in data["states"].items()
         for set_name, question_set in data["sets"].items()
         for question_name, question in question_set.items()
+    ]
+
+
+def presets() -> list[Case]:
+    """laya's ready-made questions about every state, and about all of them in one, which fills its context."""
+    from parity_lib.engines.laya_presets import question_sets
+
+    states = _question_data()["states"]
+    states["inbox"] = "\n".join(states.values())
+    return [
+        Case(
+            id=f"{set_name}/{state_name}/{question_name}",
+            state=json.dumps({field: text}, ensure_ascii=False),
+            **laya_fields(definition),
+        )
+        for set_name, (field, definitions) in question_sets().items()
+        for state_name, text in states.items()
+        for question_name, definition in definitions.items()
     ]
 
 
@@ -58,6 +83,7 @@ def decode_enough(cases: list[Case]) -> list[Case]:
 BUILT_IN: dict[str, Callable[[], list[Case]]] = {
     "prompts": prompts,
     "questions": questions,
+    "presets": presets,
     "sample": sample,
     "quick": quick,
 }

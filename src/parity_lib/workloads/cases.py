@@ -44,6 +44,8 @@ class Case(BaseModel):
     """Repeat or cut the prompt to exactly this many tokens, whatever the tokenizer."""
     decode: bool | None = None
     """Whether the candidate generates from this case. By default it does from all but questions."""
+    laya: dict[str, Any] | None = None
+    """The question as it was written for laya, which also reads the descriptions of its options."""
 
     @field_validator("type", mode="before")
     @classmethod

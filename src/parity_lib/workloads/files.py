@@ -13,6 +13,7 @@ from pydantic import ValidationError
 
 from parity_lib.errors import ParityError, explain, suggest
 from parity_lib.workloads.cases import Case
+from parity_lib.workloads.laya_format import laya_fields
 
 MOST_BYTES = 64 * 2**20
 MOST_CASES = 100_000
@@ -25,7 +26,7 @@ Rows = Iterator[tuple[str, Any]]
 
 def read_cases(path: Path) -> list[Case]:
     try:
-        cases = _collect(_reader(path)(_text(path)))
+        cases = _collect(_one_question_each(_reader(path)(_text(path))))
     except RecursionError:
         raise ParityError(f"{path.name}: its values are nested too deeply") from None
     except ParityError as error:
@@ -50,6 +51,23 @@ def _text(path: Path) -> str:
     if "\0" in text:
         raise ParityError("the file holds NUL bytes, as UTF-16 does; save it as UTF-8")
     return text
+
+
+def _one_question_each(rows: Rows) -> Rows:
+    """An entry may be a request to laya: a `state`, and its `questions` by name."""
+    for number, (where, row) in enumerate(rows, 1):
+        if not isinstance(row, dict) or not isinstance(row.get("questions"), dict) or row.keys() & INPUTS:
+            yield where, row
+            continue
+        if row.get("state") is None or not row["questions"]:
+            raise ParityError(f'{where}: a request needs a "state", and at least one entry under "questions"')
+        for name, definition in row["questions"].items():
+            place = f'{where}, question "{name}"'
+            try:
+                fields = laya_fields(definition)
+            except ValueError as error:
+                raise ParityError(f"{place}: {error}") from None
+            yield place, {"id": f"{row.get('id', f'state {number}')}/{name}", "state": row["state"], **fields}
 
 
 def _collect(rows: Rows) -> list[Case]:
