@@ -1,8 +1,14 @@
-"""What an engine's `generate` takes and returns."""
+"""What an engine's `generate` takes and returns, and the distribution that it is asked to draw from."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
+
+import numpy as np
+
+from parity_lib.arrays import Array
+
+ORDER = ("temperature", "top_k", "top_p")
 
 
 @dataclass(frozen=True)
@@ -15,7 +21,9 @@ class Sampling:
     top_p: float = 1.0
     seed: int = 0
     stop_ids: tuple[int, ...] = ()
-    order: tuple[str, ...] = ("temperature", "top_k", "top_p")
+    order: tuple[str, ...] = ORDER
+    depth: int = 0
+    """The most tokens to draft in a cycle of speculative decoding; 0 asks for plain decoding. It may be ignored."""
 
 
 @dataclass
@@ -30,3 +38,49 @@ class Generation:
     cached_tokens: int | None = None
     logits: Any = field(default=None, repr=False)
     """The logits behind each token, `[len(tokens), vocab]`. With them, each step's whole distribution is judged."""
+
+
+def distribution(logits: Array, sampling: Sampling) -> Array:
+    """The probabilities that one row of logits is sampled with. Greedy decoding puts them all on one token."""
+    scores = np.array(logits, np.float64)
+    if sampling.temperature == 0 or not np.isfinite(scores.max()):
+        return (np.arange(len(scores)) == scores.argmax()).astype(np.float64)
+    for step in sampling.order:
+        if step == "temperature":
+            scores /= sampling.temperature
+        elif step == "top_k" and 0 < sampling.top_k < len(scores):
+            scores[scores < np.partition(scores, -sampling.top_k)[-sampling.top_k]] = -np.inf
+        elif step == "top_p" and sampling.top_p < 1:
+            ranked = np.sort(scores)[::-1]
+            last = int(np.searchsorted(softmax(ranked).cumsum(), sampling.top_p))
+            scores[scores < ranked[min(last, len(ranked) - 1)]] = -np.inf
+    return softmax(scores)
+
+
+def softmax(scores: Array) -> Array:
+    weights = np.exp(scores - scores.max())
+    return weights / weights.sum()
+
+
+def draw(weights: Array, rng: np.random.Generator) -> int:
+    """A token, with a chance in proportion to its weight."""
+    total = weights.cumsum()
+    return int(np.searchsorted(total, rng.random() * total[-1], side="right"))
+
+
+def shared_length(first: Sequence[int], second: Sequence[int]) -> int:
+    """How many tokens two sequences have in common at their start."""
+    pairs = enumerate(zip(first, second, strict=False))
+    return next((index for index, (one, other) in pairs if one != other), min(len(first), len(second)))
+
+
+def followers(ids: Sequence[int], longest: int = 3) -> list[int]:
+    """Where prompt lookup drafts from: the places after each earlier copy of the longest ending that has one."""
+    row = np.asarray(ids)
+    places = np.flatnonzero(row[:-1] == row[-1]) + 1
+    for size in range(2, min(longest, len(row)) + 1):
+        longer = places[(places >= size) & (row[places - size] == row[-size])]
+        if not len(longer):
+            break
+        places = longer
+    return places.tolist()
