@@ -22,6 +22,11 @@ def llama(tmp_path_factory):
     return tiny.llama(tmp_path_factory.mktemp("models") / "llama")
 
 
+@pytest.fixture(scope="session")
+def drafter(tmp_path_factory):
+    return tiny.drafter(tmp_path_factory.mktemp("models") / "drafter")
+
+
 @pytest.fixture
 def llama_copy(llama, tmp_path):
     return Path(shutil.copytree(llama, tmp_path / "copy"))

@@ -5,6 +5,8 @@ import json
 import tokenizers
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
+from transformers.modeling_layers import MtpModel
 
 from parity_lib import load_workload
 
@@ -43,12 +45,16 @@ def tokenizer(size=VOCABULARY, wrap=False):
     )
 
 
-def train(model, words, steps=90):
-    stream = torch.tensor([token for text in texts() for token in [*words.encode(text), 1]])
+def next_token_loss(model, batch):
+    return model(input_ids=batch, labels=batch).loss
+
+
+def train(model, words, steps=90, loss=next_token_loss, corpus=None):
+    stream = torch.tensor([token for text in corpus or texts() for token in [*words.encode(text), 1]])
     optimizer = torch.optim.AdamW(model.parameters(), 4e-3)
     for _ in range(steps):
         batch = torch.stack([stream[start : start + 96] for start in torch.randint(len(stream) - 96, (6,))])
-        model(input_ids=batch, labels=batch).loss.backward()
+        loss(model, batch).backward()
         optimizer.step()
         optimizer.zero_grad()
     return model.eval()
@@ -70,6 +76,49 @@ def llama(folder):
     words = tokenizer()
     save(train(transformers.LlamaForCausalLM(transformers.LlamaConfig(**DECODER)), words), words, folder)
     edit_json(folder / "config.json", rope_theta=100_000.0)
+    return str(folder)
+
+
+def drafter(folder):
+    """A smaller Llama with the same tokenizer."""
+    torch.manual_seed(1)
+    words = tokenizer()
+    smaller = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 4}
+    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**DECODER | smaller))
+    save(train(model, words, steps=120), words, folder)
+    edit_json(folder / "config.json", rope_theta=100_000.0)
+    return str(folder)
+
+
+def with_mtp_head(folder):
+    """A Qwen3.5, with a recurrent layer and an attention layer, and a head for the token after next.
+
+    They learn a few short texts nearly by heart, so that the head is often right, and not always.
+    """
+    torch.manual_seed(0)
+    words = tokenizer()
+    own = {
+        "hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2, "num_attention_heads": 4, "head_dim": 32,
+        "layer_types": ["linear_attention", "full_attention"], "linear_key_head_dim": 16, "linear_value_head_dim": 16,
+        "linear_num_key_heads": 2, "linear_num_value_heads": 2, "num_mtp_layers": 1,
+        "mtp_layer_types": ["full_attention"], "rope_parameters": None,
+    }  # fmt: skip
+    model = transformers.Qwen3_5ForCausalLM(transformers.Qwen3_5TextConfig(**DECODER | own))
+    head = MtpModel(model, 1)
+
+    def both_losses(_, batch):
+        output = model(input_ids=batch, labels=batch, output_hidden_states=True)
+        positions = torch.arange(1, batch.shape[1]).expand(len(batch), -1)
+        states = head.forward_layer(0, output.hidden_states[-1][:, :-1], positions, None, input_ids=batch[:, 1:])
+        return output.loss + torch.nn.functional.cross_entropy(head.shared_head(states)[:, :-1].mT, batch[:, 2:])
+
+    train(torch.nn.ModuleList([model, head]), words, steps=70, loss=both_losses, corpus=[" ".join(texts()[:16])])
+    save(model, words, folder)
+    tensors = {f"mtp.layers.{name}": tensor for name, tensor in head.layers.state_dict().items()}
+    weights = folder / "model.safetensors"
+    save_file(
+        {name: tensor.clone() for name, tensor in load_file(weights).items()} | tensors, weights, {"format": "pt"}
+    )
     return str(folder)
 
 

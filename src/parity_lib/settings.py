@@ -15,7 +15,10 @@ from parity_lib.privacy import public_name
 from parity_lib.workloads import locate_workload
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-CHOICES = {"dtype": PRECISIONS, "require": ("equivalent", "identical")}
+CHOICES = {"dtype": PRECISIONS, "require": ("equivalent", "identical"), "loop": ("auto", "parity")}
+DRAFTS = ("lookup", "mtp")
+SAMPLING = ("temperature", "top_k", "top_p", "samples")
+DRAFTING = ("draft", "depth", "loop", "adaptive", "draft_vocabulary", "long_tokens", "cross", "speculative")
 DEVICES = ("auto", "cpu", "cuda", "mps")
 
 
@@ -55,6 +58,18 @@ class Settings(BaseModel):
     workload: Text = "sample"
     limit: Count | None = None
     max_tokens: Count = 12
+    long_tokens: Count | None = None
+    cross: Annotated[int, BeforeValidator(_number), Field(gt=1)] | None = None
+    temperature: Annotated[float, BeforeValidator(_number), Field(ge=0, allow_inf_nan=False)] = 0.0
+    top_k: Annotated[int, BeforeValidator(_number), Field(ge=0)] = 0
+    top_p: Annotated[float, BeforeValidator(_number), Field(gt=0, le=1)] = 1.0
+    samples: Count = 2000
+    draft: Text | None = None
+    depth: Count = 4
+    loop: Literal["auto", "parity"] = "auto"
+    adaptive: bool = False
+    draft_vocabulary: Count | None = None
+    speculative: bool = False
     seed: Annotated[int, BeforeValidator(_number), Field(ge=0)] = 0
     require: Literal["equivalent", "identical"] = "equivalent"
     budget: Annotated[float, BeforeValidator(_number), Field(gt=0, allow_inf_nan=False)] | None = None
@@ -72,6 +87,11 @@ class Settings(BaseModel):
     @classmethod
     def _none_as_text(cls, value: Any) -> Any:
         return None if value in ("None", "none", "null") else value
+
+    @field_validator("long_tokens", "cross", "draft", "draft_vocabulary", mode="before")
+    @classmethod
+    def _none_as_text_too(cls, value: Any) -> Any:
+        return cls._none_as_text(value)
 
     @field_validator(*CHOICES, mode="before")
     @classmethod
@@ -96,8 +116,21 @@ class Settings(BaseModel):
             raise ValueError('"candidate_model" cannot change the weights that a recording ran on; drop it')
         if parse_engine(self.reference).bits:
             raise ValueError('"reference" cannot be quantized; quantize the candidate')
+        needs_loop = self.loop == "parity" or self.adaptive or self.draft_vocabulary is not None
+        if needs_loop and self.draft in (None, "mtp"):
+            raise ValueError(
+                '"loop", "adaptive" and "draft_vocabulary" choose parity\'s own loop; set draft to lookup or to a model'
+            )
         locate_workload(self.workload)
         return self
+
+    @property
+    def speculates(self) -> bool:
+        return self.draft is not None or self.speculative
+
+    @property
+    def most_tokens(self) -> int:
+        return max(self.max_tokens, self.long_tokens or 0)
 
     def public(self) -> dict[str, Any]:
         """The parameters as a report shows them: without `out`, and with no path of this machine."""

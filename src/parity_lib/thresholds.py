@@ -51,3 +51,14 @@ class Thresholds(BaseModel):
     """An error under this multiple of the floor is not what the declared precision produces."""
     surely_finer: float = 0.1
     """Under this multiple, float32 outputs are taken to come from float32 arithmetic."""
+    sampling_false_alarm: float = 0.003
+    """The chance, shared among the tests of one sample, of finding a bias where there is none."""
+    stray_false_alarm: float = 1e-4
+    """The chance that an honest sample holds a token, or a repeat, that is called too unlikely."""
+    stray_share: float = 0.001
+    """In 16 bits, one token and this share of a sample may lie beyond the filters."""
+    power: float = 0.9
+    """A sample could have caught a bias if it had this chance of doing so."""
+    fewest_samples: int = 200
+    widest_bias: float = 0.125
+    """A sample is too small if this share of the probability could move to or from the likeliest token unseen."""

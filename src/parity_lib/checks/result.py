@@ -8,6 +8,7 @@ import pandas as pd
 from scipy import stats
 
 from parity_lib.checks.answers import by_type
+from parity_lib.checks.drafts import cycle_table, rates
 from parity_lib.checks.rung import NAMES, RungAnalysis
 from parity_lib.checks.ties import CONTEXT_TOKENS
 from parity_lib.checks.verdicts import EXIT_CODES, Check, Verdict, passes
@@ -151,13 +152,38 @@ class Result:
                 )
         return pd.DataFrame(rows)
 
+    def acceptance(self) -> pd.DataFrame:
+        """The drafts of each pass that speculated, and their rates."""
+        return pd.DataFrame(
+            {"precision": rung.precision, "path": NAMES[block.mode], **rates(cycle_table(self.evidence, block))}
+            for rung in self.rungs
+            for block in rung.rung.blocks
+            if block.mode != "stop" and any(item.drafted for item in block.items)
+        )
+
+    def bias(self) -> pd.DataFrame:
+        """Every test of the sampled tokens. One finds a bias where `p_value < level`."""
+        parts = {rung.precision: rung.sample.tests for rung in self.rungs if rung.sample}
+        return pd.concat(parts, names=["precision"]).reset_index(0).reset_index(drop=True) if parts else pd.DataFrame()
+
+    def speed_ups(self) -> pd.DataFrame:
+        """At each draft depth, the time of plain decoding over that of speculation, with a 95% interval over cases."""
+        return pd.DataFrame(
+            {"depth": timing.depth, **_paired(timing.stock, timing.candidate)}
+            for timing in self.evidence.timings
+            if timing.depth is not None
+        )
+
     def latency(self) -> pd.DataFrame:
         """Median seconds, and the candidate's time over the stock path's with a 95% interval from the paired turns."""
         rows = []
-        for timing in self.evidence.timings:
-            logs = np.log(np.divide(timing.candidate, timing.stock))
-            margin = stats.t.ppf(0.975, len(logs) - 1) * stats.sem(logs)
-            ratio, low, high = np.exp(logs.mean() + np.array([0, -margin, margin]))
+        for timing in (timing for timing in self.evidence.timings if timing.depth is None):
             seconds = {"stock": np.median(timing.stock), "candidate": np.median(timing.candidate)}
-            rows.append({"work": timing.work, **seconds, "ratio": ratio, "low": low, "high": high})
+            rows.append({"work": timing.work, **seconds, **_paired(timing.candidate, timing.stock)})
         return pd.DataFrame(rows)
+
+
+def _paired(numerators: list[float], denominators: list[float]) -> dict[str, float]:
+    logs = np.log(np.divide(numerators, denominators))
+    margin = stats.t.ppf(0.975, len(logs) - 1) * stats.sem(logs)
+    return dict(zip(("ratio", "low", "high"), np.exp(logs.mean() + np.array([0, -margin, margin])), strict=True))

@@ -7,21 +7,24 @@ import numpy as np
 import pandas as pd
 
 from parity_lib.checks.answers import answers
-from parity_lib.checks.identity import same_bits
+from parity_lib.checks.drafts import not_engaged, speculates
+from parity_lib.checks.identity import baseline, first_fork, same_bits
 from parity_lib.checks.positions import positions
+from parity_lib.checks.sampled import Sample
 from parity_lib.checks.slices import Standard, objection, overall, slice_ratios, worst_floors
 from parity_lib.checks.ties import forks, measure_ties
-from parity_lib.checks.verdicts import SEVERITY, Check, Verdict, count, figure
-from parity_lib.evidence.records import SCORING, Block, Evidence, Mode, Rung
+from parity_lib.checks.verdicts import SEVERITY, Check, Finding, Verdict, count, figure
+from parity_lib.evidence.records import PROBES, SCORING, Block, Evidence, Mode, Rung
 
 NAMES: dict[Mode, str] = {
     "forward": "forward pass",
     "action": "action head",
     "alone": "decoding alone",
     "batch": "decoding in a batch",
+    "plain": "plain decoding",
+    "stop": "stop tokens in a block",
+    "sampled": "sampling",
 }
-
-Finding = tuple[Verdict, str]
 
 
 class RungAnalysis:
@@ -41,14 +44,18 @@ class RungAnalysis:
         floors = worst_floors([table for table in (*alike, self.answers) if len(table)])
         self.standard = Standard(self.limit, thresholds, floors, forgives_one=rung.precision != "float32" or self.lossy)
         self.slices = {
-            mode: slice_ratios(table, mode, self._standard(mode), prove=not self.lossy)
+            mode: slice_ratios(table, mode, self._standard(mode), prove=not self.lossy and mode not in PROBES)
             for mode, table in self.positions.items()
         }
         self.forks = {
             block.mode: forks(evidence, block, self.positions[block.mode], self.ties)
             for block in rung.blocks
-            if block.mode not in SCORING
+            if block.mode not in (*SCORING, "sampled")
         }
+        sampled = rung.block("sampled")
+        self.sample = None
+        if sampled is not None and sampled.draws is not None:
+            self.sample = Sample(evidence, sampled, sampled.draws, self.positions["sampled"], rung.precision)
 
     def _standard(self, mode: Mode) -> Standard:
         if mode == "action":
@@ -63,12 +70,40 @@ class RungAnalysis:
     @cached_property
     def checks(self) -> list[Check]:
         checks = []
-        for block in self.rung.blocks:
+        for block in self.rung.compared:
             checks.append(self._check(NAMES[block.mode], block, self._findings(block), self._summary(block)))
             if block.mode == "forward" and len(self.answers):
                 findings = [*self._answer_findings(), self._too_few_cases(block)]
                 checks.append(self._check("answers", block, findings, self._answer_summary()))
+        if (plain := self.rung.block("plain")) and not self.rung.block("forward"):
+            found = self._check(NAMES["plain"], plain, self._findings(plain), "")
+            checks += [found] if found.verdict == "different" else []
         return checks
+
+    def probes(self, passing: Verdict) -> list[Check]:
+        """Stop tokens and sampling have no bits to match, and give `passing` when they show nothing amiss."""
+        checks = []
+        for block in (block for block in self.rung.blocks if block.mode in PROBES):
+            findings, summary = self._sampling(block) if block.mode == "sampled" else self._stopping(block)
+            shown = objection(self.slices[block.mode].query("verdict == 'different'"), self.limit)
+            found = [self._not_finite(block), self._overrun(block), shown, *findings]
+            worst = max(filter(None, found), key=lambda finding: SEVERITY.index(finding[0]), default=(passing, summary))
+            checks.append(Check(f"{NAMES[block.mode]} ({self.precision})", *worst))
+        return checks
+
+    def _sampling(self, block: Block) -> tuple[list[Finding | None], str]:
+        if self.sample is None:
+            return [("inconclusive", "the reference cannot hold its lossy weights, so no distribution is known")], ""
+        idle = not_engaged(self.evidence, block) if speculates(self.evidence) else None
+        return [*self.sample.findings(), ("inconclusive", idle) if idle else None], self.sample.summary()
+
+    def _stopping(self, block: Block) -> tuple[list[Finding | None], str]:
+        ended = sum(item.ending == "silent" or item.tokens[-1] == item.stop for item in block.items)
+        idle: Finding = ("inconclusive", "no generation came again to the token that was made a stop; add cases")
+        summary = (
+            f"in {count(ended, 'case')}, a draft that it had accepted inside a block was made a stop, and it stopped"
+        )
+        return [self._defect(self.forks["stop"], len(self.positions["stop"])), None if ended else idle], summary
 
     def _check(self, name: str, block: Block, findings: list[Finding | None], summary: str) -> Check:
         """Faults come before doubts. Bit-for-bit equality needs no statistics, so it overrules only the doubts."""
@@ -78,7 +113,9 @@ class RungAnalysis:
         enough = not self._too_few_tokens(block, unless_scored=True)
         if faultless and enough and same_bits(block, self.evidence.inputs.stop_ids):
             what = "logits" if block.candidate is not None else "tokens"
-            return Check(name, "identical", f"its {what} equal the stock path's bit for bit; {summary}")
+            if block.own_plain and (block.candidate is not None or block.items[0].logprobs is not None):
+                what = "tokens and log-probabilities"
+            return Check(name, "identical", f"its {what} equal {baseline(block)}'s bit for bit; {summary}")
         return Check(name, *(broken or (found[0] if found else ("equivalent", summary))))
 
     def _not_finite(self, block: Block) -> Finding | None:
@@ -172,6 +209,10 @@ class RungAnalysis:
             parts.append(f"its log-probabilities are off by {figure(row['ratio'])} times the floor")
         else:
             parts.append(f"on tokens alone, a fault that changes under {3 / len(table):.1%} of them could hide")
+        if block.own_plain and not same_bits(block, stop_ids := self.evidence.inputs.stop_ids):
+            plain = {item.case: item for item in block.stock_items or []}
+            same = sum(first_fork(item, plain[item.case], stop_ids) is None for item in block.items)
+            parts.append(f"{same} of {count(len(block.items), 'generation')} have the tokens of its plain decoding")
         if table["excused"].any():
             parts.append(f"{count(table['excused'].sum(), 'position')} set aside after a tie in a router")
         return "; ".join(parts)

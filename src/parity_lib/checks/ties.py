@@ -6,10 +6,25 @@ import numpy as np
 import pandas as pd
 
 from parity_lib.arrays import Array
-from parity_lib.evidence.records import Block, Evidence, Rung
+from parity_lib.checks.drafts import speculates
+from parity_lib.evidence.cycles import cycles_of, prefilled
+from parity_lib.evidence.records import Block, Evidence, Item, Rung
 from parity_lib.evidence.trace import ANY_STOP
 
 CONTEXT_TOKENS = 12
+FORK_COLUMNS = [
+    "case",
+    "step",
+    "after",
+    "candidate",
+    "reference",
+    "then",
+    "from",
+    "gap",
+    "floor",
+    "tie up to",
+    "verdict",
+]
 
 
 @dataclass(frozen=True)
@@ -44,22 +59,29 @@ def forks(evidence: Evidence, block: Block, table: pd.DataFrame, ties: Ties) -> 
     """Each generated token that is not the reference's first choice after the same text."""
     silent_stop = table["token"] == ANY_STOP
     forked = table[np.where(silent_stop, table["behind"] > 0, table["token"] != table["expected"])]
-    rows = []
+    rows, first_cycle = [], prefilled(block.items)
     for fork in forked.assign(allowed=ties.allowed(forked), verdict=ties.label(forked["behind"], forked)).itertuples():
         item = block.items[fork.item]
-        before = [*evidence.inputs.cases[item.case].pieces, *item.pieces[: fork.step]]
+        drafted = any(0 <= fork.step - cycle.start < cycle.accepted for cycle in cycles_of(item, first_cycle))
         rows.append(
             {
                 "case": fork.case,
                 "step": fork.step,
-                "after": "".join(before[-CONTEXT_TOKENS:]),
+                "after": text_before(evidence, item, fork.step),
                 "candidate": "(stops)" if fork.token == ANY_STOP else item.pieces[fork.step],
                 "reference": evidence.words.get(fork.expected, f"<{fork.expected}>"),
+                "then": "".join(item.pieces[fork.step + 1 :][: CONTEXT_TOKENS // 2]),
+                "from": "draft" if drafted else "target",
                 "gap": fork.behind,
+                "floor": np.sqrt(fork.gap_floor),
                 "tie up to": fork.allowed,
                 "verdict": fork.verdict,
             }
         )
-    return pd.DataFrame(
-        rows, columns=["case", "step", "after", "candidate", "reference", "gap", "tie up to", "verdict"]
-    )
+    found = pd.DataFrame(rows, columns=FORK_COLUMNS)
+    return found if speculates(evidence) else found.drop(columns="from")
+
+
+def text_before(evidence: Evidence, item: Item, step: int) -> str:
+    lead = [item.lead_text] if item.lead else []
+    return "".join([*evidence.inputs.cases[item.case].pieces, *lead, *item.pieces[:step]][-CONTEXT_TOKENS:])

@@ -6,6 +6,7 @@ from typing import Literal, get_args
 
 Verdict = Literal["identical", "equivalent", "inconclusive", "different"]
 SEVERITY: tuple[Verdict, ...] = get_args(Verdict)
+Finding = tuple[Verdict, str]
 EXIT_CODES: dict[Verdict, int] = {"identical": 0, "equivalent": 0, "different": 1, "inconclusive": 3}
 
 

@@ -1,7 +1,9 @@
 """Time the candidate against the stock path. This is the one step with two models in memory."""
 
+from collections.abc import Sequence
 from typing import Any
 
+from parity_lib.collect.depths import time_depths
 from parity_lib.collect.prepare import checkpoint_of
 from parity_lib.collect.reference import Reference
 from parity_lib.engines.base import Load
@@ -21,12 +23,16 @@ DECODE_PROMPT_TOKENS = 2
 DECODE_TOKENS = 6
 
 
-def time_paths(evidence: Evidence, settings: Settings) -> list[Timing]:
-    """After a warm-up the two paths take turns, so that a busy machine slows both. Recordings cannot take turns."""
+def time_paths(evidence: Evidence, settings: Settings, depths: Sequence[int] = ()) -> list[Timing]:
+    """After a warm-up the two paths take turns, so that a busy machine slows both. Recordings cannot take turns.
+
+    Speculation is timed against plain decoding, at its own depth and at these `depths`.
+    """
     if "recording" in (parse_engine(settings.candidate).kind, parse_engine(settings.reference).kind):
         return []
     try:
-        return _take_turns(evidence, settings)
+        timings = [] if settings.speculative else _take_turns(evidence, settings)
+        return timings + (time_depths(evidence, settings, depths) if settings.speculates else [])
     except ParityError as error:  # two models may not fit where one did, and that must not cost the verdict
         evidence.notes.append(scrub(f"Latency could not be measured ({error})."))
         return []

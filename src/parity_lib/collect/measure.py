@@ -2,7 +2,10 @@
 
 from typing import Any
 
+import numpy as np
+
 from parity_lib.collect import cache
+from parity_lib.collect.draws import drafter_logits, take_draws
 from parity_lib.collect.passes import greedy, scored_items, scores_path
 from parity_lib.collect.prepare import recording_of
 from parity_lib.collect.provenance import spell
@@ -13,10 +16,11 @@ from parity_lib.engines.base import Misfit, Weights
 from parity_lib.errors import ParityError
 from parity_lib.evidence.floor import float32_floor
 from parity_lib.evidence.inputs import Inputs
-from parity_lib.evidence.records import SCORING, Block, Evidence, Recording, Run, Rung, Section, Whose
+from parity_lib.evidence.records import SCORING, Block, Evidence, Mode, Recording, Run, Rung, Section, Whose
 from parity_lib.evidence.scores import Scores
 from parity_lib.evidence.trace import Errors, Trace, estimate
 from parity_lib.precision import coarser
+from parity_lib.progress import track
 from parity_lib.settings import Settings
 
 
@@ -26,6 +30,7 @@ def measure(recording: Recording, inputs: Inputs, settings: Settings) -> Evidenc
     runs = recording.runs[:1] if settings.require == "identical" else recording.runs
     notes = list(recording.notes)
     parameters = settings.public() | recording.parameters
+    parameters["speculative"] |= settings.speculative
     if recorded := recording_of(settings, "reference"):
         side, words = recorded.side, recorded.words
         parameters |= {"model": side.model, "limit": recorded.parameters["limit"]}
@@ -124,10 +129,29 @@ class _Measurement:
                     block.original_option_logits = Trace.join([scores.trace for scores in original]).option_logits
                     loss = self._errors(section, original)
                     block.loss = None if loss is None else loss.kl
+            if section.mode == "sampled":
+                self._place_draws(block, section, exact[part], whose)
             blocks.append(block)
+        if plain := run.section("plain"):
+            for block in blocks:
+                if block.mode in ("alone", "batch"):
+                    block.stock_items, block.own_plain = plain.items, True
         if whose == "original":
             self._decode_stock(blocks)
         return run.rung(blocks, weights=whose, altered=self.altered, exact=self.leftovers is not None)
+
+    def _place_draws(self, block: Block, section: Section, exact: list[Scores], whose: Whose) -> None:
+        block.sampling = section.sampling
+        if whose != "unknown":
+            folder = self.leftovers.folder(self.run.asked) if self.leftovers else None
+            logits = (scores.logits for scores in track(exact, f"sample in {self.run.precision}: placing its tokens"))
+            block.draws = take_draws(
+                block, logits, drafter_logits(folder, block.items), self.inputs, self.run.precision
+            )
+        # No other run will draw these tokens, so sketches would have nothing to be compared with.
+        unsketched = {"sketch": np.empty((len(block.floor.kl), 0), np.float32)}
+        block.reference = block.reference.model_copy(update=unsketched)
+        block.candidate = block.candidate and block.candidate.model_copy(update=unsketched)
 
     def _weights(self) -> tuple[Whose, Weights | None]:
         """Whose weights the reference must hold, so that what remains is the candidate's logic."""
@@ -156,17 +180,22 @@ class _Measurement:
             return None
         if self.leftovers is None:
             return estimate(Trace.join([scores.trace for scores in exact]), section.trace)
-        paths = [scores_path(self.leftovers.folder(self.run.asked), section.mode, item.case) for item in section.items]
+        paths = [scores_path(self.leftovers.folder(self.run.asked), section.mode, item.key) for item in section.items]
         return Errors.join([Scores(path).against(scores) for path, scores in zip(paths, exact, strict=True)])
 
     def _decode_stock(self, blocks: list[Block]) -> None:
         """Only where `identical` is still possible is the stock path's own decoding worth its time."""
         forward = [block for block in blocks if block.mode == "forward"]
         possible = forward[0].items == forward[0].stock_items if forward else self.settings.require == "identical"
-        if possible and (modes := [block.mode for block in blocks if block.mode not in SCORING]):
+        waiting = [
+            block for block in self.run.rung(blocks).compared if block.mode not in SCORING and not block.own_plain
+        ]
+        if possible and waiting:
+            # Speculation, also in a batch, answers to plain decoding of one row.
+            drafts = any(item.drafted for block in blocks for item in block.items)
+            modes: list[Mode] = ["alone" if drafts else block.mode for block in waiting]
             given = self.recording.parameters
-            decoded = self.reference.decode(
-                modes, greedy(self.inputs, given["max_tokens"], given["seed"]), self.run.precision
-            )
-            for block in blocks:
-                block.stock_items = decoded.get(block.mode, block.stock_items)
+            sampling = greedy(self.inputs, given["max_tokens"], given["seed"])
+            decoded = self.reference.decode(list(dict.fromkeys(modes)), sampling, self.run.precision)
+            for block, mode in zip(waiting, modes, strict=True):
+                block.stock_items = decoded.get(mode)

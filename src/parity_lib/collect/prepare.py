@@ -2,14 +2,17 @@
 
 import importlib.util
 
+from parity_lib.collect.lengths import lengthen, with_crossing
+from parity_lib.engines.base import Drafting
 from parity_lib.engines.checkpoint import Checkpoint, find_checkpoint
+from parity_lib.engines.drafting import require_one_tokenizer
 from parity_lib.engines.host import open_session
 from parity_lib.engines.spec import MODULES, TORCH, parse_engine, require_extra
 from parity_lib.errors import ParityError
 from parity_lib.evidence.inputs import Inputs
 from parity_lib.evidence.records import Recording
 from parity_lib.evidence.storage import load_recording
-from parity_lib.settings import Settings
+from parity_lib.settings import DRAFTS, Settings
 from parity_lib.workloads import Workload, load_workload
 
 
@@ -24,6 +27,18 @@ def checkpoint_of(settings: Settings, role: str) -> Checkpoint:
     return find_checkpoint(settings.model, settings.trust_remote_code, settings.subfolder)
 
 
+def drafting_of(settings: Settings) -> Drafting | None:
+    if settings.draft is None:
+        return None
+    how = (settings.loop, settings.adaptive, settings.draft_vocabulary)
+    if settings.draft in DRAFTS:
+        return Drafting("mtp" if settings.draft == "mtp" else "lookup", None, *how)
+    try:
+        return Drafting("model", find_checkpoint(settings.draft, settings.trust_remote_code), *how)
+    except ParityError as error:
+        raise ParityError(f"draft is {', '.join(DRAFTS)} or a model, and {error}") from None
+
+
 def choose_workload(settings: Settings) -> Workload:
     """The workload that the settings name or, if either side is a recording, the one that it ran."""
     candidate, reference = recording_of(settings, "candidate"), recording_of(settings, "reference")
@@ -32,8 +47,13 @@ def choose_workload(settings: Settings) -> Workload:
             f"the recordings ran different cases ({len(candidate.workload.cases)} of {candidate.workload.name}, "
             f"{len(reference.workload.cases)} of {reference.workload.name}); use one workload, limit and seed for both"
         )
-    recorded = candidate or reference
-    return recorded.workload if recorded else load_workload(settings.workload, settings.limit, settings.seed)
+    if recorded := candidate or reference:
+        return recorded.workload
+    workload = load_workload(settings.workload, settings.limit, settings.seed)
+    if settings.cross is None:
+        return workload
+    require_extra("torch")
+    return with_crossing(workload, checkpoint_of(settings, "reference"), settings)
 
 
 def tokenize(workload: Workload, settings: Settings) -> Inputs:
@@ -49,5 +69,12 @@ def tokenize(workload: Workload, settings: Settings) -> Inputs:
     given = candidate.parameters if candidate else dict(settings)
     checkpoint = checkpoint_of(settings, "reference")
     checkpoint.require_engine(parse_engine(settings.candidate))
+    drafting, longest = None if candidate else drafting_of(settings), given.get("long_tokens") or 0
+    if checkpoint.task != "causal" and (settings.speculates or settings.temperature):
+        raise ParityError(f'"{checkpoint.name}" does not generate, so draft and temperature do not apply; drop them')
     with open_session(TORCH, "model") as session:
-        return session.encode(workload, checkpoint, given["max_tokens"], given["seed"])
+        if drafting and drafting.checkpoint:
+            session.apply(require_one_tokenizer, checkpoint, drafting.checkpoint)
+        inputs = session.encode(workload, checkpoint, max(given["max_tokens"], longest), given["seed"])
+    lengthen(inputs, given["max_tokens"], longest, given.get("cross"))
+    return inputs

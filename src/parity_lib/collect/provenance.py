@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from parity_lib.engines.base import Drafting
 from parity_lib.engines.checkpoint import Checkpoint
 from parity_lib.engines.host import open_session
 from parity_lib.engines.session import Loaded
@@ -12,8 +13,10 @@ from parity_lib.evidence.trace import Trace
 from parity_lib.fingerprints import fingerprint_code, fingerprint_value
 from parity_lib.privacy import public_name
 
+DRAFTERS = {"lookup": "prompt lookup", "mtp": "its MTP head"}
 
-def describe_side(engine: EngineSpec, checkpoint: Checkpoint, loaded: Loaded) -> Side:
+
+def describe_side(engine: EngineSpec, checkpoint: Checkpoint, loaded: Loaded, drafting: Drafting | None = None) -> Side:
     stored_as, kept_in_float32 = checkpoint.storage()
     fingerprints = {
         "weights": checkpoint.fingerprint(),
@@ -21,7 +24,14 @@ def describe_side(engine: EngineSpec, checkpoint: Checkpoint, loaded: Loaded) ->
         "code": fingerprint_code(),
         "environment": fingerprint_value([loaded.environment, loaded.device]),
     }
+    speculation = {}
+    if drafting and drafting.checkpoint:
+        fingerprints["draft"] = drafting.checkpoint.fingerprint()
+    if drafting and (loops := loaded.speculation):
+        drafter = public_name(drafting.checkpoint.name) if drafting.checkpoint else DRAFTERS[drafting.kind]
+        speculation = {"drafter": drafter, "loop, alone": loops.alone, "loop, in a batch": loops.batch or "none"}
     return Side(
+        speculation=speculation,
         engine=engine.name,
         model=public_name(checkpoint.name),
         device=loaded.device,
@@ -39,9 +49,10 @@ def spell(
     if inputs.task in ("classifier", "decision"):
         return dict(enumerate(inputs.classes))
     likeliest = sorted({int(token) for trace in traces if trace is not None for token in trace.top_ids[:, 0]})
-    texts = [(inputs.cases[item.case].ids[-1:], item.tokens) for item in items] + [([], [token]) for token in likeliest]
+    texts = [(inputs.cases[item.case].ids[-1:], item.lead + item.tokens) for item in items]
+    texts += [([], [token]) for token in likeliest]
     with open_session(TORCH, "model") as session:
         spelt = session.spell(checkpoint, texts)
     for item, pieces in zip(items, spelt, strict=False):
-        item.pieces = pieces
+        item.lead_text, item.pieces = "".join(pieces[: len(item.lead)]), pieces[len(item.lead) :]
     return {token: pieces[0] for token, pieces in zip(likeliest, spelt[len(items) :], strict=True)}

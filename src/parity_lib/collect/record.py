@@ -1,13 +1,16 @@
 """Run the candidate: at the dtype that was asked for, and again in float32 if it can."""
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from parity_lib.collect.cache import Scratch
+from parity_lib.collect.decoding import decode_plain, decode_stops, sample
+from parity_lib.collect.draws import drafter_path
 from parity_lib.collect.passes import batches, decode_all, greedy, score_all, scoring_modes
-from parity_lib.collect.prepare import checkpoint_of, recording_of
+from parity_lib.collect.prepare import checkpoint_of, drafting_of, recording_of
 from parity_lib.collect.provenance import describe_side, spell
 from parity_lib.engines.base import REORDERINGS, Load, Reordering, Weights
 from parity_lib.engines.checkpoint import Checkpoint
@@ -16,15 +19,16 @@ from parity_lib.engines.session import Loaded, Session
 from parity_lib.engines.spec import EngineSpec, parse_engine
 from parity_lib.errors import EngineError, ParityError
 from parity_lib.evidence.inputs import Inputs
-from parity_lib.evidence.records import Mode, Recording, Run
+from parity_lib.evidence.records import Mode, Recording, Run, Section
 from parity_lib.evidence.trace import Trace
-from parity_lib.precision import Precision, coarsest
+from parity_lib.precision import PRECISIONS, Precision, coarsest
 from parity_lib.privacy import scrub
-from parity_lib.settings import Settings
+from parity_lib.progress import track
+from parity_lib.sampling import Sampling
+from parity_lib.settings import DRAFTING, SAMPLING, Settings
 from parity_lib.workloads import Workload
 
-RECORDED = ("workload", "limit", "seed", "dtype", "max_tokens")
-DECODE_MODES: tuple[Mode, ...] = ("alone", "batch")
+RECORDED = ("workload", "limit", "seed", "dtype", "max_tokens", *SAMPLING, *DRAFTING)
 COPIES_OF_LOGITS = 4
 """On disk at once, at most: the candidate's and the reference's, at two precisions."""
 
@@ -55,7 +59,7 @@ def record(workload: Workload, inputs: Inputs, settings: Settings, portable: boo
         runs = recorder.climb(runs[0], loaded)
     floors = [recorder.reordered(kind) for kind in REORDERINGS if portable and engine == checkpoint.stock_engine]
     recording = Recording(
-        side=describe_side(engine, checkpoint, loaded),
+        side=describe_side(engine, checkpoint, loaded, recorder.drafting),
         parameters={name: settings.public()[name] for name in RECORDED} | {"workload": workload.name},
         workload=workload,
         inputs=inputs,
@@ -77,16 +81,18 @@ def record(workload: Workload, inputs: Inputs, settings: Settings, portable: boo
 class _Recorder:
     def __init__(self, engine: EngineSpec, checkpoint: Checkpoint, inputs: Inputs, settings: Settings, portable: bool):
         self.engine, self.checkpoint, self.inputs, self.settings = engine, checkpoint, inputs, settings
-        self.portable = portable
+        self.portable, self.drafting = portable, drafting_of(settings)
         self.notes: list[str] = []
         rows = sum(1 if inputs.classes else len(case.ids) - case.start for case in inputs.cases) * (not portable)
-        rows += sum(2 * settings.max_tokens for case in inputs.cases if case.decode)
+        passes = 3 if settings.speculates else 2
+        rows += sum(passes * (case.max_tokens or settings.max_tokens) for case in inputs.cases if case.decode)
+        rows += 3 * settings.samples // 2 if settings.temperature else 0  # the drafter's logits are the extra half
         self.leftovers = Leftovers(Scratch(needs=COPIES_OF_LOGITS * 4 * rows * inputs.width))
 
     @contextmanager
     def open(self, dtype: Precision, reordering: Reordering | None = None) -> Iterator[tuple[Session, Loaded]]:
         """A new session each time: the user's code may register or patch things that cannot be done twice."""
-        request = Load(self.engine, self.checkpoint, dtype, self.settings.device, reordering)
+        request = Load(self.engine, self.checkpoint, dtype, self.settings.device, reordering, drafting=self.drafting)
         with open_session(self.engine, "candidate") as session:
             yield session, session.load(request, self.inputs)
 
@@ -95,21 +101,22 @@ class _Recorder:
         folder.mkdir()
         counts = [session.kernel_calls()]
         sections = []
-        for mode in scoring_modes(self.inputs) if loaded.scores else ():
+        # Where parity drives the speculation, each step shows its logits, and a forward pass would add little.
+        lossy = loaded.quantized or self.settings.budget is not None
+        steps_suffice = self.settings.speculative and loaded.speculation is not None and not lossy
+        decodes = loaded.generates and bool(batches(self.inputs, "alone"))
+        for mode in scoring_modes(self.inputs) if loaded.scores and not (decodes and steps_suffice) else ():
             sections.append(score_all(session, self.inputs, folder, label, not self.portable, mode))
             counts.append(session.kernel_calls())
-        sampling = greedy(self.inputs, self.settings.max_tokens, self.settings.seed)
         try:
-            for mode in DECODE_MODES:
-                if loaded.generates and batches(self.inputs, mode):
-                    sections.append(decode_all(session, self.inputs, mode, sampling, folder, label))
-                    counts.append(session.kernel_calls())
+            for section in filter(None, self._decode(session, loaded, asked, label) if decodes else ()):
+                sections.append(section)
+                counts.append(session.kernel_calls())
         except EngineError as error:
             if asked == self.settings.dtype or not sections:
                 raise
             self.notes.append(scrub(f"Decoding could not be checked in full in float32 ({error})."))
         calls = {section.mode: counts[index + 1] - counts[index] for index, section in enumerate(sections)}
-        lossy = loaded.quantized or self.settings.budget is not None
         if lossy and not self.portable and (fingerprint := session.export_weights(folder / "weights")):
             self.leftovers.weights[asked] = Weights(folder / "weights", fingerprint=fingerprint)
         found = _found_precision(loaded)
@@ -122,6 +129,50 @@ class _Recorder:
             sections=sections,
             kernels=session.kernel_use(calls),
         )
+
+    def _decode(self, session: Session, loaded: Loaded, asked: Precision, label: str) -> Iterator[Section | None]:
+        settings, inputs, loops, folder = self.settings, self.inputs, loaded.speculation, self.leftovers.folder(asked)
+        sampling = greedy(inputs, settings.max_tokens, settings.seed, settings.depth if settings.speculates else 0)
+        sampling = replace(sampling, order=loaded.order)
+        yield (alone := decode_all(session, inputs, "alone", sampling, folder, label))
+        if batches(inputs, "batch") and (loops is None or loops.batch):
+            yield decode_all(session, inputs, "batch", sampling, folder, label)
+        if settings.speculates:
+            yield decode_plain(session, inputs, alone, sampling, folder, label)
+        yield decode_stops(session, inputs, alone, sampling, folder, label)
+        if settings.temperature:
+            top_k = settings.top_k if settings.top_k < inputs.width else 0
+            sampling = replace(
+                sampling,
+                max_tokens=settings.most_tokens,
+                temperature=settings.temperature,
+                top_k=top_k,
+                top_p=settings.top_p,
+                seed=len(PRECISIONS) * settings.seed + PRECISIONS.index(asked),
+            )
+            yield self._sample(session, loaded, sampling, asked, label)
+
+    def _sample(
+        self, session: Session, loaded: Loaded, sampling: Sampling, asked: Precision, label: str
+    ) -> Section | None:
+        """A failure here must not cost what greedy decoding showed. The check of sampling is then inconclusive."""
+        # Batches that go through another loop than single prompts would dilute the sample of the engine's own.
+        batched = loaded.speculation is None or loaded.speculation.batch == loaded.speculation.alone
+        # A built-in engine is sure to sample again in float32, where the tests are sharper and its logic is judged.
+        climbs = self.engine.kind != "function" and asked != "float32" and self.settings.require != "identical"
+        total, folder = math.ceil(self.settings.samples / (2 if climbs else 1)), self.leftovers.folder(asked)
+        try:
+            section = sample(session, self.inputs, sampling, total, batched, folder, label)
+        except EngineError as error:
+            self.notes.append(scrub(f"The candidate could not sample ({error})."))
+            return None
+        try:
+            if loaded.shows_drafter and not self.portable:
+                for item in track(section.items, f"{label}: the drafter"):
+                    session.score_drafter(item.span(self.inputs), drafter_path(folder, item.key))
+        except EngineError as error:
+            self.notes.append(scrub(f"The drafter could not score the sample ({error})."))
+        return section
 
     def climb(self, first: Run, loaded: Loaded) -> list[Run]:
         """Add a float32 run to a 16-bit one, or find that the first run was the float32 one."""
@@ -166,7 +217,7 @@ def _shows_numbers(run: Run) -> bool:
 def _same_numbers(first: Run, second: Run) -> bool:
     """Equal tokens alone say nothing: two precisions often choose the same ones."""
     pairs = zip(first.sections, second.sections, strict=False)
-    return _shows_numbers(first) and all(one.items == other.items for one, other in pairs)
+    return _shows_numbers(first) and all(one.items == other.items for one, other in pairs if one.mode != "sampled")
 
 
 def _found_precision(loaded: Loaded) -> Precision | None:

@@ -6,7 +6,7 @@ import numpy as np
 
 from parity_lib.errors import ParityError
 from parity_lib.evidence.floor import float32_floor
-from parity_lib.evidence.records import SCORING, Block, Item, Mode, Recording, Run, Rung, Section
+from parity_lib.evidence.records import PROBES, SCORING, Block, Item, Mode, Recording, Run, Rung, Section
 from parity_lib.evidence.trace import ANY_STOP, Errors, Trace, estimate
 from parity_lib.precision import Precision
 from parity_lib.settings import Settings
@@ -22,7 +22,7 @@ def rung_from_recordings(run: Run, reference: Recording, settings: Settings) -> 
     reorderings = {"forward": reference.reorderings, "action": reference.action_reorderings}
 
     blocks = []
-    for section in run.sections:
+    for section in (section for section in run.sections if section.mode not in PROBES):
         scored: Mode = section.mode if section.mode in SCORING else "forward"
         exact_trace, stock_trace = _trace(exact.section(scored)), _trace(stock.section(scored))
         if run.precision == "float32":

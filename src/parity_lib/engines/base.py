@@ -13,7 +13,7 @@ from parity_lib.evidence.inputs import Inputs
 from parity_lib.evidence.records import OwnTokens
 from parity_lib.evidence.trace import Question
 from parity_lib.precision import Precision
-from parity_lib.sampling import Generation, Sampling
+from parity_lib.sampling import ORDER, Generation, Sampling
 
 Reordering = Literal["float64", "shifted"]
 REORDERINGS: tuple[Reordering, ...] = ("float64", "shifted")
@@ -31,6 +31,31 @@ class Weights:
 
 
 @dataclass(frozen=True)
+class Drafting:
+    """What drafts for a candidate, and how."""
+
+    kind: Literal["lookup", "mtp", "model"]
+    checkpoint: Checkpoint | None = None
+    loop: Literal["auto", "parity"] = "auto"
+    adaptive: bool = False
+    vocabulary: int | None = None
+
+    @property
+    def needs_loop(self) -> bool:
+        """Whether it asks for what only parity's own loop does."""
+        return self.loop == "parity" or self.adaptive or self.vocabulary is not None
+
+
+@dataclass(frozen=True)
+class Speculation:
+    """Whose loop speculates, for an engine that parity gave a drafter."""
+
+    alone: str
+    batch: str | None
+    any_depth: bool
+
+
+@dataclass(frozen=True)
 class Load:
     engine: EngineSpec
     checkpoint: Checkpoint
@@ -38,6 +63,7 @@ class Load:
     device: str = "auto"
     reordering: Reordering | None = None
     weights: Weights = Weights()
+    drafting: Drafting | None = None
 
 
 @dataclass
@@ -58,6 +84,14 @@ class Runner:
     """The calls so far of each kernel. An engine that offers this promises a fast path, and must show calls."""
     model: Any = None
     """The torch module, where there is one."""
+    driven: Any = None
+    """The transformers or mlx-lm model, where `generate` is that library's decoding and not the user's own."""
+    framework: str = ""
+    order: tuple[str, ...] = ORDER
+    """In which its sampler applies the temperature and the filters."""
+    draft_logits: Callable[[list[int]], Any] | None = None
+    """Like `logits`, for whatever drafts for it."""
+    speculation: Speculation | None = None
     synchronize: Callable[[], None] = lambda: None
     tokenizer: Any = None
     precision: Precision | None = None

@@ -11,6 +11,7 @@ from typing import Any
 from parity_lib.engines.base import Load, Runner
 from parity_lib.engines.spec import EngineSpec
 from parity_lib.errors import ParityError, suggest
+from parity_lib.sampling import ORDER
 
 
 def load(request: Load) -> Runner:
@@ -101,10 +102,33 @@ def _adopt(thing: Any, name: str) -> Runner:
         )
     held = [thing] if engine else _held_models(thing, offered.values())
     runner = _engine_of(held[0]).describe(held[0]) if len(held) == 1 else Runner()
+    if len(held) == 2 and len(precisions := {_engine_of(model).describe(model).precision for model in held}) == 1:
+        runner.precision = precisions.pop()  # a target and its drafter, whichever is which
     runner.logits, runner.generate = offered.get("logits"), offered.get("generate")
     if is_transformers and engine is not None:
-        runner.generate = engine.adopt(thing).generate
+        stock = engine.adopt(thing)
+        runner.generate, runner.driven, runner.framework = stock.generate, stock.driven, stock.framework
+    runner.order = _order(thing, name)
+    runner.draft_logits = getattr(thing, "draft_logits", None) or _likely_drafter(held)
     return runner
+
+
+def _order(thing: Any, name: str) -> tuple[str, ...]:
+    """An attribute of this name that lists no filter is about something else, such as the order of an n-gram."""
+    order = getattr(thing, "order", None)
+    if not isinstance(order, tuple | list) or not any(isinstance(step, str) and step in ORDER for step in order):
+        return ORDER
+    if sorted(order) != sorted(ORDER):
+        raise ParityError(f"{name}: order is {order}; it must list each of {', '.join(ORDER)} once")
+    return tuple(order)
+
+
+def _likely_drafter(held: list[Any]) -> Callable[[list[int]], Any] | None:
+    """The smaller of two models, or else the second. A wrong guess costs a test its power, and raises no alarm."""
+    if len(held) != 2:
+        return None
+    drafter = min(reversed(held), key=lambda model: _engine_of(model).size(model))
+    return lambda ids: _engine_of(drafter).adopt(drafter).logits(ids)
 
 
 def _held_models(wrapper: Any, methods: Iterable[Any]) -> list[Any]:

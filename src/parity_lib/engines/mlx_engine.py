@@ -10,6 +10,7 @@ import mlx.core as mx
 from mlx.utils import tree_flatten, tree_map_with_path
 from mlx_lm import utils
 from mlx_lm.generate import BatchGenerator, generate_step
+from mlx_lm.sample_utils import make_sampler
 
 from parity_lib.engines.base import Load, Runner
 from parity_lib.engines.hardware import mlx_blas, processor
@@ -18,6 +19,8 @@ from parity_lib.precision import coarsest
 from parity_lib.sampling import Generation, Sampling
 
 GROUP_SIZE = 64
+ORDER = ("top_p", "top_k", "temperature")
+"""As mlx-lm's `make_sampler` applies them."""
 
 
 def load(request: Load) -> Runner:
@@ -90,11 +93,8 @@ def adopt(model: Any) -> Runner:
 
     runner = describe(model)
     runner.logits = logits
-    runner.generate = lambda prompts, sampling: (
-        [_generate_alone(model, prompts[0], sampling)]
-        if len(prompts) == 1
-        else _generate_batch(model, prompts, sampling)
-    )
+    runner.generate = lambda prompts, sampling: generate(model, prompts, sampling)
+    runner.driven, runner.framework, runner.order = model, "mlx", ORDER
     return runner
 
 
@@ -108,6 +108,10 @@ def describe(model: Any) -> Runner:
         quantized=bool(_quantized_layers(model)),
         device=_device_name(mx.default_device()),
     )
+
+
+def size(model: Any) -> int:
+    return sum(array.size for _, array in tree_flatten(model.parameters()))
 
 
 def _quantized_layers(model: Any) -> dict[str, Any]:
@@ -140,11 +144,23 @@ def _keeper(steps: list[Any]) -> Callable[[Any, Any], Any]:
     return keep
 
 
+def seeded_sampler(sampling: Sampling) -> Callable[[Any], Any]:
+    if sampling.temperature:
+        mx.random.seed(sampling.seed)
+    return make_sampler(sampling.temperature, sampling.top_p, top_k=sampling.top_k)
+
+
+def generate(model: Any, prompts: list[list[int]], sampling: Sampling) -> list[Generation]:
+    if len(prompts) == 1:
+        return [_generate_alone(model, prompts[0], sampling)]
+    return _generate_batch(model, prompts, sampling)
+
+
 def _generate_alone(model: Any, prompt: list[int], sampling: Sampling) -> Generation:
     tokens: list[int] = []
     steps: list[Any] = []
-    stream = generate_step(mx.array(prompt), model, max_tokens=sampling.max_tokens, logits_processors=[_keeper(steps)])
-    for token, _ in stream:
+    options = {"sampler": seeded_sampler(sampling), "logits_processors": [_keeper(steps)]}
+    for token, _ in generate_step(mx.array(prompt), model, max_tokens=sampling.max_tokens, **options):
         tokens.append(token)
         if token in sampling.stop_ids:
             break
@@ -154,7 +170,8 @@ def _generate_alone(model: Any, prompt: list[int], sampling: Sampling) -> Genera
 def _generate_batch(model: Any, prompts: list[list[int]], sampling: Sampling) -> list[Generation]:
     steps: list[list[Any]] = [[] for _ in prompts]
     stops = [[token] for token in sampling.stop_ids]
-    with contextlib.closing(BatchGenerator(model, max_tokens=sampling.max_tokens, stop_tokens=stops)) as batch:
+    options = {"max_tokens": sampling.max_tokens, "stop_tokens": stops, "sampler": seeded_sampler(sampling)}
+    with contextlib.closing(BatchGenerator(model, **options)) as batch:
         rows = batch.insert(prompts, logits_processors=[[_keeper(kept)] for kept in steps])
         tokens: dict[int, list[int]] = {row: [] for row in rows}
         while responses := batch.next_generated():

@@ -14,10 +14,11 @@ import numpy as np
 from safetensors.numpy import save_file
 
 from parity_lib.arrays import Array, to_float32
-from parity_lib.engines import custom, launches, tokens
-from parity_lib.engines.base import Load, Misfit, MisfitError, Runner
+from parity_lib.engines import custom, drafting, launches, tokens
+from parity_lib.engines.base import Load, Misfit, MisfitError, Runner, Speculation
 from parity_lib.engines.checkpoint import Checkpoint
 from parity_lib.engines.hardware import prefer_openblas
+from parity_lib.engines.rows import all_logits, fit
 from parity_lib.engines.spec import require_extra
 from parity_lib.errors import ParityError
 from parity_lib.evidence.inputs import Inputs
@@ -48,11 +49,28 @@ class Loaded:
     notes: tuple[str, ...]
     source: str | None
     """The fingerprint of the file that holds the user's function."""
+    order: tuple[str, ...]
+    speculation: Speculation | None
+    shows_drafter: bool
 
 
 def _built_in(engine: str) -> Any:
     require_extra(engine)
     return importlib.import_module(f"parity_lib.engines.{engine}_engine")
+
+
+def _cycles(given: Any) -> list[tuple[int, int]] | None:
+    try:
+        cycles = None if given is None else [(int(drafted), int(accepted)) for drafted, accepted in given]
+    except (TypeError, ValueError):
+        raise ParityError("the cycles of a Generation must be pairs of counts, (drafted, accepted)") from None
+    for drafted, accepted in cycles or []:
+        if not 0 <= accepted <= drafted:
+            raise ParityError(
+                f"a cycle accepted {accepted} of {drafted} drafts; a cycle is (drafted, accepted), and the token that "
+                "the target adds counts in neither"
+            )
+    return cycles
 
 
 class Session:
@@ -91,6 +109,8 @@ class Session:
             self.runner = custom.load(request)
         else:
             self.runner = _built_in(request.engine.kind).load(request)
+        if request.drafting is not None:
+            drafting.attach(self.runner, request, inputs.width)
         self.inputs, self.checkpoint = inputs, request.checkpoint
         return self._describe(request)
 
@@ -109,6 +129,9 @@ class Session:
             environment=self.environment,
             notes=runner.notes,
             source=fingerprint_file(source) if source else None,
+            order=runner.order,
+            speculation=runner.speculation,
+            shows_drafter=runner.draft_logits is not None,
         )
 
     def misfit(self, request: Load, inputs: Inputs) -> Misfit | None:
@@ -216,10 +239,15 @@ class Session:
             margins = np.append(margins[: first + 1].min(), margins[first + 1 :])
         write_scores(path, logits, span, against, keep_logits, missing, margins)
 
-    def generate(self, cases: list[int], sampling: Sampling, paths: list[Path]) -> list[Item]:
-        """Decode from these cases in one call. Where the engine shows the logits of each step, they go to `paths`."""
+    def score_drafter(self, span: Span, path: Path) -> None:
+        assert self.runner.draft_logits is not None
+        logits = all_logits(self.runner.draft_logits, list(span.ids))[span.start :]
+        save_file({"logits": fit(logits, self.inputs.width)}, path)
+
+    def generate(self, cases: list[Item], sampling: Sampling, paths: list[Path]) -> list[Item]:
+        """Fill in these items in one call. Where the engine shows the logits of each step, they go to `paths`."""
         assert self.runner.generate is not None
-        generations = list(self.runner.generate([list(self.inputs.cases[case].ids) for case in cases], sampling))
+        generations = list(self.runner.generate([case.prompt(self.inputs) for case in cases], sampling))
         if len(generations) != len(cases) or not all(hasattr(generation, "tokens") for generation in generations):
             raise ParityError(
                 f"generate(prompts, sampling) must return one Generation for each of the {len(cases)} prompts"
@@ -240,8 +268,8 @@ class Session:
             raise ParityError(f"a Generation has {len(generation.tokens)} tokens and {len(logits)} rows of logits")
         return np.pad(logits[: len(item.tokens)], ((0, len(item.targets) - len(item.tokens)), (0, 0)))
 
-    def _item(self, case: int, row: int, generation: Generation, sampling: Sampling) -> Item:
-        chosen, prompt = [int(token) for token in generation.tokens], self.inputs.cases[case].ids
+    def _item(self, asked: Item, row: int, generation: Generation, sampling: Sampling) -> Item:
+        chosen, prompt = [int(token) for token in generation.tokens], asked.prompt(self.inputs)
         if len(chosen) > sampling.max_tokens and chosen[: len(prompt)] == prompt:
             raise ParityError("a Generation holds the new tokens only, and this one begins with its prompt")
         if any(not 0 <= token < self.inputs.width for token in chosen):
@@ -256,8 +284,9 @@ class Session:
         )
         end = min(stop, sampling.max_tokens)
         return Item(
-            case=case,
+            **asked.model_dump(include={"case", "number", "lead", "stop"}),
             row=row,
+            cycles=_cycles(getattr(generation, "cycles", None)),
             tokens=chosen[:end],
             logprobs=None if logprobs is None else [float(value) for value in logprobs][:end],
             ending="overrun" if len(chosen) > end else "silent" if len(chosen) < end else "complete",
@@ -298,3 +327,12 @@ class Session:
             to_float32(output[..., :1] if hasattr(output, "shape") else [])  # MLX computes nothing until it is read
         runner.synchronize()
         return time.perf_counter() - start
+
+    def pace(self, ids: list[int], sampling: Sampling) -> float:
+        """The seconds for each token of one generation, its prefill included."""
+        assert self.runner.generate is not None
+        self.runner.synchronize()
+        start = time.perf_counter()
+        (generation,) = self.runner.generate([ids], sampling)
+        self.runner.synchronize()
+        return (time.perf_counter() - start) / max(len(generation.tokens), 1)

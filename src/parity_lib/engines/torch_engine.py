@@ -1,6 +1,8 @@
 """transformers models: on a CPU, CUDA or MPS; causal, masked or classifying."""
 
 import inspect
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -12,7 +14,7 @@ from parity_lib.engines.base import Load, Runner
 from parity_lib.engines.hardware import processor
 from parity_lib.errors import ParityError
 from parity_lib.precision import Precision, coarsest
-from parity_lib.sampling import Generation, Sampling
+from parity_lib.sampling import ORDER, Generation, Sampling
 
 LOADERS = {
     "causal": "AutoModelForCausalLM",
@@ -28,11 +30,11 @@ UNCOMPILED_DECODING = (
 # A checkpoint's generation config may bend the choice of tokens. Its caches and chunking are the path under test.
 UNSET = (
     "bad_words_ids", "begin_suppress_tokens", "exponential_decay_length_penalty", "forced_bos_token_id",
-    "forced_eos_token_id", "guidance_scale", "max_length", "max_time", "min_length", "min_new_tokens",
+    "forced_eos_token_id", "guidance_scale", "max_length", "max_time", "min_new_tokens",
     "no_repeat_ngram_size", "penalty_alpha", "repetition_penalty", "sequence_bias", "stop_strings", "suppress_tokens",
-    "watermarking_config",
+    "watermarking_config", "min_p", "top_h", "typical_p", "epsilon_cutoff", "eta_cutoff", "encoder_repetition_penalty",
 )  # fmt: skip
-PLAIN_CHOICE = dict.fromkeys(UNSET) | {"num_beams": 1, "num_return_sequences": 1}
+PLAIN_CHOICE = dict.fromkeys(UNSET) | {"min_length": 0, "num_beams": 1, "num_return_sequences": 1}
 
 
 def load(request: Load) -> Runner:
@@ -150,7 +152,8 @@ def adopt(model: Any, position_shift: int = 0) -> Runner:
 
     runner.logits = logits
     if hasattr(model, "generate") and model.can_generate():
-        runner.generate = lambda prompts, sampling: _generate(model, device, prompts, sampling)
+        runner.generate = lambda prompts, sampling: generate(model, prompts, sampling)
+        runner.driven, runner.framework = model, "torch"
         if hasattr(model, "_orig_mod"):
             runner.notes = (UNCOMPILED_DECODING,)
     return runner
@@ -170,6 +173,10 @@ def describe(model: Any) -> Runner:
     )
 
 
+def size(model: Any) -> int:
+    return sum(parameter.numel() for parameter in model.parameters())
+
+
 def _device(model: Any) -> Any:
     return next((parameter.device for parameter in model.parameters()), torch.device("cpu"))
 
@@ -187,21 +194,33 @@ def _precision(model: Any, device: Any) -> Precision | None:
     return coarsest(dtypes)
 
 
+@contextmanager
+def _seeded(sampling: Sampling, device: Any) -> Iterator[dict[str, Any]]:
+    """The options that choose tokens. transformers draws from torch's global generator, which is put back after."""
+    if sampling.temperature == 0:
+        yield {"do_sample": False}
+        return
+    with torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type):
+        torch.manual_seed(sampling.seed)
+        yield {"do_sample": True, **{name: getattr(sampling, name) for name in ORDER}}
+
+
 @torch.no_grad()
-def _generate(model: Any, device: Any, prompts: list[list[int]], sampling: Sampling) -> list[Generation]:
-    width = max(map(len, prompts))
+def generate(model: Any, prompts: list[list[int]], sampling: Sampling, **options: Any) -> list[Generation]:
+    """Through the model's own `generate`, which gets the options too."""
+    width, device = max(map(len, prompts)), _device(model)
     pad = sampling.stop_ids[0] if sampling.stop_ids else 0
-    output = model.generate(
-        input_ids=torch.tensor([[pad] * (width - len(prompt)) + prompt for prompt in prompts], device=device),
-        attention_mask=torch.tensor([[0] * (width - len(ids)) + [1] * len(ids) for ids in prompts], device=device),
-        max_new_tokens=sampling.max_tokens,
-        do_sample=False,
-        eos_token_id=list(sampling.stop_ids) or None,
-        pad_token_id=pad,
-        return_dict_in_generate=True,
-        output_logits=True,
-        **PLAIN_CHOICE,
-    )
+    with _seeded(sampling, device) as choice:
+        output = model.generate(
+            input_ids=torch.tensor([[pad] * (width - len(prompt)) + prompt for prompt in prompts], device=device),
+            attention_mask=torch.tensor([[0] * (width - len(ids)) + [1] * len(ids) for ids in prompts], device=device),
+            max_new_tokens=sampling.max_tokens,
+            eos_token_id=list(sampling.stop_ids) or None,
+            pad_token_id=pad,
+            return_dict_in_generate=True,
+            output_logits=True,
+            **PLAIN_CHOICE | choice | options,
+        )
     steps = getattr(output, "logits", None)
     generations = []
     for row, tokens in enumerate(getattr(output, "sequences", output)[:, width:].tolist()):

@@ -36,6 +36,8 @@ class Encoded(BaseModel):
     labels: list[int] = []
     answer_row: int = -1
     decode: bool = False
+    max_tokens: int | None = None
+    """For a case that is decoded for longer than the others."""
     decision: Decision | None = None
 
 

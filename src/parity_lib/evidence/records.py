@@ -5,16 +5,20 @@ from typing import Any, Literal
 import numpy as np
 from pydantic import BaseModel, ConfigDict, PrivateAttr
 
+from parity_lib.evidence.draws import Draws
 from parity_lib.evidence.inputs import Inputs
 from parity_lib.evidence.kernels import Invariance, KernelTrial, KernelUse
 from parity_lib.evidence.trace import ANY_STOP, Errors, Span, Trace
 from parity_lib.precision import Precision
+from parity_lib.sampling import Sampling
 from parity_lib.thresholds import Thresholds
 from parity_lib.workloads import Workload
 
-Mode = Literal["forward", "action", "alone", "batch"]
+Mode = Literal["forward", "action", "alone", "batch", "plain", "stop", "sampled"]
 SCORING: tuple[Mode, ...] = ("forward", "action")
 """The passes that score the workload as it is, the second through a decision model's action head. Others decode."""
+PROBES: tuple[Mode, ...] = ("stop", "sampled")
+"""The passes whose tokens no other path is expected to repeat."""
 Whose = Literal["original", "rounded", "candidate", "unknown"]
 
 
@@ -33,6 +37,26 @@ class Item(BaseModel):
     logprobs: list[float] | None = None
     ending: Literal["complete", "silent", "overrun"] = "complete"
     """Silent: before `max_tokens` and with no stop token. Overrun: past a stop token or `max_tokens`."""
+    cycles: list[tuple[int, int]] | None = None
+    number: int | None = None
+    """Its place in a sample, which draws from a case many times."""
+    lead: list[int] = []
+    """Tokens that were added to the prompt."""
+    lead_text: str = ""
+    stop: int | None = None
+    """A token that was added to the stop tokens."""
+
+    @property
+    def key(self) -> int:
+        """What no other item of its pass has."""
+        return self.case if self.number is None else self.number
+
+    @property
+    def drafted(self) -> int:
+        return sum(drafted for drafted, _ in self.cycles or [])
+
+    def prompt(self, inputs: Inputs) -> list[int]:
+        return inputs.cases[self.case].ids + self.lead
 
     @property
     def targets(self) -> list[int]:
@@ -42,9 +66,9 @@ class Item(BaseModel):
         """The sequence whose rows decide this item: the case itself, or the case and its generated tokens."""
         if not self.targets:
             return inputs.span(self.case, action=mode == "action")
-        prompt = inputs.cases[self.case].ids
+        prompt, stop_ids = self.prompt(inputs), (*inputs.stop_ids, *([] if self.stop is None else [self.stop]))
         ids = (*prompt, *self.targets[:-1])
-        return Span(ids, len(prompt) - 1, targets=tuple(self.targets), stop_ids=tuple(inputs.stop_ids))
+        return Span(ids, len(prompt) - 1, targets=tuple(self.targets), stop_ids=stop_ids)
 
 
 class Section(BaseModel):
@@ -54,6 +78,8 @@ class Section(BaseModel):
     items: list[Item]
     trace: Trace | None
     """None where the engine gave tokens only."""
+    sampling: Sampling | None = None
+    """What a sample was asked to follow."""
 
 
 class Run(BaseModel):
@@ -89,6 +115,8 @@ class Side(BaseModel):
     stored_as: Precision | None = None
     """The format of most tensors in the checkpoint."""
     kept_in_float32: list[str] = []
+    speculation: dict[str, str] = {}
+    """What drafted for it, and whose loop verified the drafts alone and in a batch."""
 
 
 class OwnTokens(BaseModel):
@@ -122,6 +150,7 @@ class Recording(BaseModel):
 
     def __repr__(self) -> str:
         modes = {"forward": "scored", "alone": "decoded alone", "batch": "decoded in batches"}
+        modes |= {"plain": "decoded without drafts", "stop": "given a stop token inside a block", "sampled": "sampled"}
         sections = [section for section in self.runs[0].sections if section.mode != "action"]
         passes = ", ".join(f"{len(section.items)} cases {modes[section.mode]}" for section in sections)
         return f"{self.side.engine} in {' and '.join(run.precision for run in self.runs)}: {passes}"
@@ -141,6 +170,10 @@ class Block(BaseModel):
     stock: Trace | None = None
     stock_items: list[Item] | None = None
     """What the stock path gave for the same cases, where bit-for-bit equality was in question."""
+    own_plain: bool = False
+    """Whether `stock_items` are the candidate's own plain decoding, one row at a time."""
+    sampling: Sampling | None = None
+    draws: Draws | None = None
     stock_finite: bool = True
     original_option_logits: np.ndarray | None = None
     loss: np.ndarray | None = None
@@ -166,6 +199,12 @@ class Rung(BaseModel):
     def block(self, mode: Mode) -> Block | None:
         return next((block for block in self.blocks if block.mode == mode), None)
 
+    @property
+    def compared(self) -> list[Block]:
+        """The blocks that can be `identical`. With no forward pass, plain decoding is only the others' yardstick."""
+        aside = PROBES if self.block("forward") else (*PROBES, "plain")
+        return [block for block in self.blocks if block.mode not in aside]
+
 
 class Timing(BaseModel):
     """Seconds for one piece of work. The two paths took turns, so the lists pair up."""
@@ -173,6 +212,9 @@ class Timing(BaseModel):
     work: str
     stock: list[float]
     candidate: list[float]
+    depth: int | None = None
+    """For speculation at this depth against plain decoding. Then a pair is the seconds a token for one of `cases`."""
+    cases: list[str] = []
 
 
 class Evidence(BaseModel):

@@ -66,7 +66,7 @@ def _plotted_slices(rung: RungAnalysis) -> pd.DataFrame:
         table = table[table["metric"] == ("logits" if (table["metric"] == "logits").any() else "logprob")]
         if table.empty:
             continue
-        broad = table[table["facet"].isin(PLOTTED_FACETS if mode == "forward" else ["all"])]
+        broad = table[table["facet"].isin(PLOTTED_FACETS if mode == rung.rung.blocks[0].mode else ["all"])]
         broad = broad.assign(label=broad["slice"].str.replace(r"^(at|in|over) ", f"{NAMES[mode]}: ", regex=True))
         cases = table[table["facet"] == "case"]
         parts += [broad, cases.nlargest(1, "ratio").assign(label=f"{NAMES[mode]}: worst case")]
@@ -151,7 +151,7 @@ def answer_deltas(result: Result) -> Plot | Table:
 
 
 def latency(result: Result) -> Plot | Table:
-    timings = result.evidence.timings
+    timings = [timing for timing in result.evidence.timings if timing.depth is None]
     if not timings:
         return _nothing("Latency was not measured: that needs both paths to take turns on one machine.")
     findings = [

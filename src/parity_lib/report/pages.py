@@ -18,7 +18,7 @@ MOST_ROWS = 12
 LONGEST_NAME = 30
 """A text up to this length is kept on one line."""
 FLOOR = "The floor is the error that rounding alone gives the reference's own code, measured on these same tokens."
-QUOTED = ("after", "candidate", "reference", "text")
+QUOTED = ("after", "candidate", "reference", "then", "text")
 UNSEEN = re.compile("[\x00-\x1f\x7f\u202a-\u202e\u2066-\u2069]")
 """Control characters, and those that would turn the text around them back to front."""
 

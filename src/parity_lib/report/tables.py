@@ -4,12 +4,15 @@ from typing import Any
 
 import pandas as pd
 
+from parity_lib.checks.drafts import speculates
 from parity_lib.checks.result import Result
 from parity_lib.checks.verdicts import count
-from parity_lib.evidence.records import SCORING, Side
-from parity_lib.report.pages import Table
+from parity_lib.evidence.records import Side
+from parity_lib.report.pages import MOST_ROWS, Table
+from parity_lib.settings import DRAFTING, SAMPLING
 
 SHOWN_DIGITS = 16
+MOST_COLUMNS = 12
 NO_QUESTIONS = "No question was scored."
 
 
@@ -21,10 +24,10 @@ def flips(result: Result) -> Table:
     return Table(result.flips(), "No answer changed." if len(result.answers()) else NO_QUESTIONS)
 
 
-def forks(result: Result) -> Table:
-    tokens = sum(len(table) for rung in result.rungs for mode, table in rung.positions.items() if mode not in SCORING)
+def forks(result: Result, most_rows: int | None = MOST_ROWS) -> Table:
+    tokens = sum(len(rung.positions[mode]) for rung in result.rungs for mode in rung.forks)
     nothing = f"Each of the {count(tokens, 'generated token')} is the reference's first choice."
-    return Table(result.forks(), nothing if tokens else "Nothing was decoded.")
+    return Table(result.forks(), nothing if tokens else "Nothing was decoded.", most_rows)
 
 
 def worst_cases(result: Result) -> Table:
@@ -41,11 +44,15 @@ def provenance(result: Result) -> Table:
 
 
 def parameters(result: Result) -> Table:
+    given = result.evidence.parameters
+    unused = [*(() if given.get("temperature") else SAMPLING), *(() if speculates(result.evidence) else DRAFTING)]
     shown = {
         name: str(value)
         for name, value in result.evidence.parameters.items()
-        if name not in ("candidate", "reference", "model")
+        if name not in ("candidate", "reference", "model", "speculative", *unused)
     }
+    if len(shown) > MOST_COLUMNS:
+        return Table(pd.DataFrame([{"parameters": ", ".join(f"{name} = {value}" for name, value in shown.items())}]))
     return Table(pd.DataFrame([shown]))
 
 
@@ -56,4 +63,5 @@ def _describe(side: Side) -> dict[str, Any]:
         for name, digest in side.fingerprints.items()
     }
     versions = ", ".join(f"{name} {version}" for name, version in side.environment.items())
-    return {"engine": side.engine, "model": side.model, "device": side.device, "versions": versions} | fingerprints
+    described = {"engine": side.engine, "model": side.model, "device": side.device, "versions": versions}
+    return described | fingerprints | side.speculation

@@ -1,0 +1,32 @@
+"""Where the cycles of speculative decoding fall among the tokens of a generation."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from parity_lib.evidence.records import Item
+
+
+@dataclass(frozen=True)
+class Cycle:
+    start: int
+    """The step of its first token."""
+    drafted: int
+    accepted: int
+    rejected: bool
+    """A draft was checked and refused. One that came after the end of the generation never was."""
+    last: bool
+
+
+def prefilled(items: Sequence[Item]) -> int:
+    """1 for an engine whose first token comes from the prefill and is in no cycle; otherwise 0."""
+    return int(
+        any(len(item.tokens) > sum(accepted + 1 for _, accepted in item.cycles) for item in items if item.cycles)
+    )
+
+
+def cycles_of(item: Item, start: int) -> Iterator[Cycle]:
+    for number, (drafted, accepted) in enumerate(item.cycles or [], 1):
+        last = number == len(item.cycles or [])
+        rejected = accepted < drafted and not (last and start + accepted >= len(item.targets))
+        yield Cycle(start, drafted, accepted, rejected, last)
+        start += accepted + 1
