@@ -18,6 +18,7 @@ from conftest import failing, noted, reason, verdicts
 import parity_lib
 from parity_lib import ParityError, Settings, load_workload
 from parity_lib.engines.checkpoint import find_checkpoint
+from parity_lib.report import decisions
 from parity_lib.report.laya_json import laya_json
 
 build = runpy.run_path(str(Path(__file__).parents[1] / "examples" / "laya_checkpoint.py"))["build"]
@@ -57,6 +58,10 @@ def check(bundle):
 @pytest.fixture(scope="module")
 def honest(check):
     return check(plants.unpadded, dtype="bfloat16")
+
+
+def many_options(count):
+    return {"type": "choice", "instructions": "Which?", "criteria": [chr(48 + option) for option in range(count)]}
 
 
 def edited_copy(bundle, folder, **changes):
@@ -140,6 +145,18 @@ def test_other_limits_and_temperatures_in_the_candidate_s_checkpoint_are_differe
     assert "in 12 cases" in reason(result, "temperatures")
 
 
+def test_a_question_may_have_more_options_than_there_are_letters(check, workload):
+    questions = {"many": many_options(40), "reply": QUESTIONS["reply"]}
+    result = check(plants.unpadded, workload=workload(*({"state": text, "questions": questions} for text in TEXTS[:8])))
+    assert result.verdict == "equivalent"
+    assert set(result.answers()["p_candidate"].map(len)) == {2, 40}
+
+
+def test_the_report_shows_the_option_that_moved_most(honest):
+    first = decisions.most_moved(honest).frame.iloc[0]
+    assert abs(first["candidate − reference"]) == honest.answers()["candidate_vs_reference"].max()
+
+
 def test_lossy_weights_need_a_budget(check):
     assert check(plants.quantized).verdict == "different"
     assert check(plants.quantized, budget=0.1).verdict == "equivalent"
@@ -202,8 +219,8 @@ class TestQuestions:
         assert cases["email/leak/category"].laya == laya.presets.email_questions()["category"]
 
     def test_one_text_is_one_observation_and_lone_questions_share_batches(self, bundle):
-        cases = self.inputs(bundle, "presets", limit=30).cases
-        assert len({case.group for case in cases}) == len({case.id.split("/")[1] for case in cases})
+        cases = self.inputs(bundle, "presets", limit=16).cases
+        assert len({case.group for case in cases}) == len({case.id.split("/")[1] for case in cases}) >= 11
         assert max(len(case.decision.batch) for case in cases) == 6
 
     def test_plain_questions_are_asked_and_a_cut_option_is_counted(self, bundle, workload):
@@ -219,6 +236,7 @@ class TestQuestions:
             ({"questions": QUESTIONS}, 'line 1: a request needs a "state"'),
             ({"state": "x", "questions": {"q": {"type": "noul"}}}, 'line 1, question "q": it needs'),
             ({"state": "x", "questions": {"q": {"type": "choice", "instructions": "?"}}}, "needs its options"),
+            ({"state": "x", "questions": {"q": many_options(64)}}, "64 options, and the limit is 63"),
             ({"question": "Who?", "options": ["a", "a"]}, 'laya refuses case "case 1".*repeats'),
         ],
     )

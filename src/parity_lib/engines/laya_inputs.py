@@ -2,7 +2,6 @@
 
 import json
 from collections import defaultdict
-from contextlib import suppress
 from typing import Any
 
 from laya import Agent
@@ -15,6 +14,7 @@ from parity_lib.evidence.inputs import Decision, Encoded, Inputs
 from parity_lib.evidence.records import OwnTokens
 from parity_lib.evidence.trace import Question
 from parity_lib.workloads import Case, Workload
+from parity_lib.workloads.cases import structured
 from parity_lib.workloads.laya_format import laya_definition
 
 LARGEST_BATCH = 32
@@ -25,21 +25,12 @@ SPELT_TOKENS = 24
 
 
 def encode(agent: Any, question: Question) -> dict[str, Any]:
-    """One row, as this agent's `predict` builds it."""
+    """One row, as this agent's `predict` builds it. Of a list, laya keeps the end and not the start."""
     state, definition = question
     # An ONNXAgent has no defaults for these.
     limits = agent.cfg.get("max_len", 512), agent.cfg.get("head_max_len", 192)
     internal = {"question": agent._to_internal(json.loads(definition))}
-    return agent._encode_state(_structured(state), list(internal), internal, *limits)[0]
-
-
-def _structured(state: str) -> Any:
-    """A state that was given as a list or an object is one again: laya keeps the end of a list, not its start."""
-    with suppress(ValueError):
-        value = json.loads(state)
-        if isinstance(value, dict | list) and json.dumps(value, ensure_ascii=False) == state:
-            return value
-    return state
+    return agent._encode_state(structured(state), list(internal), internal, *limits)[0]
 
 
 def _temperature(agent: Any, row: dict[str, Any]) -> float:
@@ -54,7 +45,7 @@ def encode_workload(workload: Workload, checkpoint: Checkpoint) -> Inputs:
     cases = []
     for index, case in enumerate(workload.cases):
         cases.append(encoded := _encode_case(agent, case, batches[index]))
-        encoded.group = groups.setdefault(_subject(case), index)
+        encoded.group = groups.setdefault(case.subject or case.text, index)
     return Inputs(
         workload=workload.name,
         available=workload.available,
@@ -106,12 +97,6 @@ def _uncut_length(agent: Any, definition: dict[str, Any], row: dict[str, Any]) -
     texts = [f"{internal['t']} question: {internal['ins']}", *(f" {option}" for option in render_options(internal))]
     encoded = agent.tok([text.replace(agent.tok.mask_token, " ") for text in texts], add_special_tokens=False)
     return sum(map(len, encoded["input_ids"])) + len(row["markers"]) + row["state_stats"]["state_tokens"] + 4
-
-
-def _subject(case: Case) -> str:
-    """Questions about one text are one observation, whichever field of the state holds it."""
-    state = _structured(case.state or case.text)
-    return json.dumps(list(state.values()) if isinstance(state, dict) else [state])
 
 
 def _batches(cases: list[Case]) -> list[list[int]]:

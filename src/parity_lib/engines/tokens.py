@@ -135,6 +135,8 @@ def _render(case: Case, tokenizer: Any, messages: list[dict[str, Any]]) -> str:
 
 def _question(case: Case, tokenizer: Any, task: Task) -> tuple[list[int], list[int]]:
     """The ids up to the answer, and the token that begins each option's label there."""
+    if len(case.choices) > len(string.ascii_uppercase):
+        raise ParityError(f'case "{case.id}" has {len(case.choices)} options, and this model needs a letter for each')
     if case.kind == "yes_no":
         labels, menu = [option.capitalize() for option in case.choices], "Answer Yes or No."
     else:
@@ -177,7 +179,7 @@ def _group(cases: list[Encoded], sources: list[Case], task: Task) -> None:
     first_with: dict[Any, int] = {}
     tree: dict[int, tuple[int, dict[int, Any]]] = {}  # token -> (the first case that came this way, its subtree)
     for index, (case, source) in enumerate(zip(cases, sources, strict=True)):
-        for key in filter(None, [source.state, tuple(case.ids)]):
+        for key in filter(None, [source.subject, tuple(case.ids)]):
             groups.merge(index, first_with.setdefault(key, index))
         if task != "causal":
             continue

@@ -1,6 +1,8 @@
 """A case, and a list of them."""
 
+import json
 import re
+from contextlib import suppress
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
@@ -14,6 +16,8 @@ if TYPE_CHECKING:
 QuestionType = Literal["choice", "score", "yes_no"]
 TYPE_NAMES = {"choice": "choice", "score": "score", "yes_no": "yes_no", "yesno": "yes_no", "noul": "yes_no"}
 MOST_OPTIONS = 26
+MOST_LAYA_OPTIONS = 63
+"""laya needs no letters, but the evidence keeps whole only rows of fewer than 64 logits."""
 CHARACTERS_PER_TOKEN = 4
 LONE_SURROGATE = re.compile("[\ud800-\udfff]")
 
@@ -82,7 +86,9 @@ class Case(BaseModel):
             raise ValueError('the options of a yes_no question are Yes and No; for others use the type "choice"')
         if count < 2:
             raise ValueError(f'"options" has {count} {"entry" if count else "entries"}; a {self.kind} needs at least 2')
-        if count > MOST_OPTIONS:
+        if self.laya is not None and count > MOST_LAYA_OPTIONS:
+            raise ValueError(f"it has {count} options, and the limit is {MOST_LAYA_OPTIONS}")
+        if self.laya is None and count > MOST_OPTIONS:
             raise ValueError(f'"options" has {count} entries; each needs a letter, so the limit is {MOST_OPTIONS}')
 
     @property
@@ -106,9 +112,24 @@ class Case(BaseModel):
         return self.prompt or "\n\n".join(filter(None, [self.state, self.question]))
 
     @property
+    def subject(self) -> str | None:
+        """What a question is about. Questions about one text are one observation, whichever field holds it."""
+        state = structured(self.state or "")
+        return json.dumps(list(state.values())) if isinstance(state, dict) else self.state
+
+    @property
     def size(self) -> float:
         """Roughly its tokens, before any tokenizer is known."""
         return self.length or (len(self.ids) if self.ids else len(self.text) / CHARACTERS_PER_TOKEN)
+
+
+def structured(state: str) -> Any:
+    """A state that was given as a list or an object, as that again; any other as it is."""
+    with suppress(ValueError, RecursionError):
+        value = json.loads(state) if state.startswith(("{", "[")) else None
+        if value is not None and json.dumps(value, ensure_ascii=False) == state:
+            return value
+    return state
 
 
 class Workload(BaseModel):

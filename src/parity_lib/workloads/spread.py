@@ -28,8 +28,8 @@ def spread(cases: list[Case], limit: int | None, seed: int) -> list[Case]:
         # Questions about one state are one observation, so a near neighbour about a new state is worth more.
         near = [members[other] for other in _around(rank, len(members)) if members[other] not in kept]
         near = near or [index for index in members if index not in kept]
-        kept.add(index := next((index for index in near if cases[index].state not in states), near[0]))
-        states.add(cases[index].state or "")
+        kept.add(index := next((index for index in near if cases[index].subject not in states), near[0]))
+        states.add(cases[index].subject or "")
     return [cases[index] for index in sorted(kept)]
 
 
