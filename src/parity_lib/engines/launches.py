@@ -48,9 +48,9 @@ def left_in_torch(work: Callable[[], Any]) -> dict[str, list[str]]:
     found: dict[str, dict[str, None]] = {}
 
     def enter(module: Any, _inputs: Any) -> None:
-        if module not in names:
-            names.update({child: name or type(module).__name__ for name, child in module.named_modules()} | names)
-        running.append(re.sub(r"\.\d+\b", ".*", names[module]))
+        if not running and module not in names:
+            names.update({child: name or type(module).__name__ for name, child in module.named_modules()})
+        running.append(re.sub(r"\.\d+\b", ".*", names[module]) if module in names else running[-1])
 
     def leave(*_: Any) -> None:
         running.pop()
