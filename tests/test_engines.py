@@ -121,6 +121,9 @@ class TestMixtureOfExperts:
         assert check(plants.positions_shifted, model=mixture, workload="sample").verdict == "equivalent"
 
     def test_a_fault_is_caught(self, check, mixture):
+        assert failing(check(plants.rope_base, model=mixture)) >= {"forward pass (bfloat16)", "forward pass (float32)"}
+
+    def test_so_is_a_small_one(self, check, mixture):
         assert check(plants.attention_scale, model=mixture, dtype="float32").verdict == "different"
 
     @pytest.mark.parametrize(("margin", "verdict"), [(2e-6, "equivalent"), (1e-2, "different")])

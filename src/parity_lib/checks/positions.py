@@ -17,14 +17,16 @@ def positions(evidence: Evidence, rung: Rung, block: Block) -> pd.DataFrame:
     table = _where(evidence, block).assign(weight=1.0)
     floor, unit = _floor(evidence, rung, block)
     table = table.assign(**{f"{name}_floor": values for name, values in _columns(floor).items()})
+    if len(block.reference.router_margin):
+        table["router_tie"] = block.reference.router_margin < evidence.thresholds.router_tie[rung.precision]
     if block.error is not None:
         table = table.assign(**_columns(block.error))
         # One ill-conditioned position can outweigh thousands. Taking the lesser of the two sides favours neither.
         shared = np.minimum(table["logits"], table["logits_floor"])
+        if "router_tie" in table and rung.precision != "float32":  # there, either side alone may change experts
+            shared = shared.mask(table["router_tie"], np.maximum(table["logits"], table["logits_floor"]))
         cap = evidence.thresholds.unstable * table["logits_floor"].median()
         table["weight"] = cap / np.maximum(shared, cap)
-    if len(block.reference.router_margin):
-        table["router_tie"] = block.reference.router_margin < evidence.thresholds.router_tie[rung.precision]
     if block.mode not in SCORING:
         table = table.assign(**_decoding(evidence, block, table["gap_floor"].to_numpy(), unit))
     return table.assign(excused=_after_router_ties(evidence, rung, table))
