@@ -10,7 +10,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 COULD_NOT_RUN = 2
-RECORD_OPTIONS = ("dtype", "device", "workload", "limit", "max_tokens", "seed", "trust_remote_code")
+SHIPPED = "a shipped notebook, such as torch or mlx (`parity doctor` lists them)"
+RECORD_OPTIONS = ("dtype", "device", "workload", "limit", "max_tokens", "seed", "subfolder", "trust_remote_code")
 
 
 def build_parser() -> argparse.ArgumentParser:
@@ -22,7 +23,7 @@ def build_parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
     run = commands.add_parser("run", help="execute a notebook and write its report", allow_abbrev=False)
-    run.add_argument("notebook", metavar="NAME", help="a shipped notebook (torch, mlx), or a path to your own")
+    run.add_argument("notebook", metavar="NAME", help=f"{SHIPPED}, or a path to your own")
     run.add_argument(
         "-p", dest="parameters", nargs=2, action="append", default=[], metavar=("KEY", "VALUE"), help="set a parameter"
     )
@@ -30,7 +31,7 @@ def build_parser() -> argparse.ArgumentParser:
     run.set_defaults(command=_run)
 
     record = commands.add_parser("record", help="record one engine, to be judged elsewhere", allow_abbrev=False)
-    record.add_argument("engine", metavar="ENGINE", help="torch, mlx, or file.py:function")
+    record.add_argument("engine", metavar="ENGINE", help="torch, mlx, tilelang, laya, or file.py:function")
     record.add_argument("--model", required=True, help="a hub name or a folder")
     record.add_argument("--out", required=True, metavar="DIR", help="the recording's folder")
     for name in RECORD_OPTIONS[:-1]:
@@ -50,7 +51,7 @@ def build_parser() -> argparse.ArgumentParser:
     record.set_defaults(command=_record)
 
     new = commands.add_parser("new", help="copy a shipped notebook to edit")
-    new.add_argument("notebook", metavar="NAME", help="torch or mlx")
+    new.add_argument("notebook", metavar="NAME", help=SHIPPED)
     new.add_argument("path", nargs="?", type=Path, metavar="PATH", help="where to put it (default: NAME.ipynb)")
     new.set_defaults(command=_new)
 

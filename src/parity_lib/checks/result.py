@@ -174,10 +174,10 @@ class Result:
             if timing.depth is not None
         )
 
-    def latency(self) -> pd.DataFrame:
+    def latency(self, kernels: bool = False) -> pd.DataFrame:
         """Median seconds, and the candidate's time over the stock path's with a 95% interval from the paired turns."""
         rows = []
-        for timing in (timing for timing in self.evidence.timings if timing.depth is None):
+        for timing in (each for each in self.evidence.timings if each.depth is None and each.of_kernel == kernels):
             seconds = {"stock": np.median(timing.stock), "candidate": np.median(timing.candidate)}
             rows.append({"work": timing.work, **seconds, **_paired(timing.candidate, timing.stock)})
         return pd.DataFrame(rows)

@@ -215,6 +215,8 @@ class Timing(BaseModel):
     depth: int | None = None
     """For speculation at this depth against plain decoding. Then a pair is the seconds a token for one of `cases`."""
     cases: list[str] = []
+    of_kernel: bool = False
+    """One kernel against torch's own operation, and not the whole model."""
 
 
 class Evidence(BaseModel):

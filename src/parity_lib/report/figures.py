@@ -18,7 +18,7 @@ POSITION_BINS = 40
 PLOTTED_FACETS = ("all", "positions", "vocabulary")
 
 
-def _nothing(sentence: str) -> Table:
+def nothing(sentence: str) -> Table:
     return Table(pd.DataFrame(), sentence)
 
 
@@ -30,7 +30,7 @@ def slices(result: Result) -> Plot | Table:
     """Each broad slice's logit error as a multiple of the floor, and each pass's worst case."""
     tables = {rung: table for rung in result.rungs if len(table := _plotted_slices(rung))}
     if not tables:
-        return _nothing("The candidate showed tokens only, so there is no error to measure.")
+        return nothing("The candidate showed tokens only, so there is no error to measure.")
     worst = [f"{figure(table['ratio'].max())} times the floor in {rung.precision}" for rung, table in tables.items()]
     labels = list(dict.fromkeys(label for table in tables.values() for label in table["label"]))
     title = f"In the worst of these slices, the error is {' and '.join(worst)}"
@@ -54,7 +54,7 @@ def slices(result: Result) -> Plot | Table:
                 clip_on=False,
             )
             panel.set(xscale="log", xlim=(left, right), title=rung.precision, xlabel="error / floor")
-            _plain_ticks(panel.xaxis, decades=np.log10(right / left))
+            plain_ticks(panel.xaxis, decades=np.log10(right / left))
         axes[0].set_yticks(range(len(labels)), labels)
         axes[0].set_ylim(len(labels) - 0.4, -0.6)
     return plot
@@ -73,7 +73,7 @@ def _plotted_slices(rung: RungAnalysis) -> pd.DataFrame:
     return pd.concat(parts) if parts else pd.DataFrame()
 
 
-def _plain_ticks(axis: Any, decades: float) -> None:
+def plain_ticks(axis: Any, decades: float) -> None:
     axis.set_major_locator(LogLocator(subs=(1, 2, 5) if decades < 3 else (1,), numticks=12))
     axis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:,g}" if value < 1e6 else f"{value:.0e}"))
     axis.set_minor_formatter(NullFormatter())
@@ -82,7 +82,7 @@ def _plain_ticks(axis: Any, decades: float) -> None:
 def error_by_position(result: Result) -> Plot | Table:
     rungs = _with_logits(result)
     if not rungs or result.evidence.inputs.task == "classifier":
-        return _nothing("There is no error by position: that needs a row of logits for each token.")
+        return nothing("There is no error by position: that needs a row of logits for each token.")
     means = [(rung.precision, rung.positions["forward"][["kl", "kl_floor"]].mean()) for rung in rungs]
     findings = [f"{figure(mean['kl'])} nats in {name} (floor {figure(mean['kl_floor'])})" for name, mean in means]
     with panels(f"The mean KL from the reference is {' and '.join(findings)}", len(rungs), 3.7) as (plot, axes):
@@ -113,7 +113,7 @@ def answer_deltas(result: Result) -> Plot | Table:
     """For each question, the largest change of an option's probability from the reference."""
     rungs = [rung for rung in result.rungs if len(rung.answers)]
     if not rungs:
-        return _nothing(NO_QUESTIONS)
+        return nothing(NO_QUESTIONS)
     findings = [f"{figure(rung.answers['candidate_vs_reference'].max())} in {rung.precision}" for rung in rungs]
     title = f"Over {count(len(rungs[0].answers), 'question')}, a probability moved by at most {' and '.join(findings)}"
     with panels(title, len(rungs), 3.7) as (plot, axes):
@@ -151,9 +151,9 @@ def answer_deltas(result: Result) -> Plot | Table:
 
 
 def latency(result: Result) -> Plot | Table:
-    timings = [timing for timing in result.evidence.timings if timing.depth is None]
+    timings = [timing for timing in result.evidence.timings if timing.depth is None and not timing.of_kernel]
     if not timings:
-        return _nothing("Latency was not measured: that needs both paths to take turns on one machine.")
+        return nothing("Latency was not measured: that needs both paths to take turns on one machine.")
     findings = [
         f"{figure(row.ratio)} times as long to {row.work} ({figure(row.low)} to {figure(row.high)})"
         for row in result.latency().itertuples()

@@ -88,6 +88,7 @@ def mask_source(target: Target) -> Any:
 def source(target: Target, storage: str, width: int, group: int, tokens: int) -> Any:
     batch, queries, keys, heads, tiles, key_tiles = sizes("batch queries keys heads tiles key_tiles")
     lanes, step = FEW_LANES * math.ceil(tokens * group / FEW_LANES), math.gcd(width, STEP)
+    kept = 4 if target.arch else 32  # tiles of scores that wait for the second pass; later ones are computed again
 
     @T.macro
     def load(staged: Any, tensor: Any, b: Any, head: Any, key_tile: Any) -> None:
@@ -103,13 +104,16 @@ def source(target: Target, storage: str, width: int, group: int, tokens: int) ->
                 tile[i, j] = 0.0
 
     @T.macro
-    def multiply(scores: Any, staged: Any, query: Any) -> None:
-        clear(scores)
+    def multiply(scores: Any, first: Any, staged: Any, query: Any) -> None:
+        for j in target.rows(KEYS):
+            for lane in target.columns(lanes):
+                scores[first + j, lane] = 0.0
         for part in T.serial(width // step):
             for j in target.rows(KEYS):
                 for lane in target.columns(lanes):
                     for i in T.unroll(step, explicit=True):
-                        scores[j, lane] = fma(staged[j, part * step + i], query[part * step + i, lane], scores[j, lane])
+                        d = part * step + i
+                        scores[first + j, lane] = fma(staged[j, d], query[d, lane], scores[first + j, lane])
         target.barrier()
 
     @T.macro
@@ -118,11 +122,8 @@ def source(target: Target, storage: str, width: int, group: int, tokens: int) ->
             for d in target.rows(width):
                 for lane in target.columns(lanes):
                     for i in T.unroll(STEP, explicit=True):
-                        weight, value, so_far = (
-                            weights[part * STEP + i, lane],
-                            staged[part * STEP + i, d],
-                            sums[d, lane],
-                        )
+                        j = part * STEP + i
+                        weight, value, so_far = weights[j, lane], staged[j, d], sums[d, lane]
                         added = fma(value, weight, so_far)
                         sums[d, lane] = T.Select(weight == HIDDEN, so_far, added) if some_hidden else added
 
@@ -139,12 +140,14 @@ def source(target: Target, storage: str, width: int, group: int, tokens: int) ->
             query = target.tile((width, lanes), "float32")
             sums = target.tile((width, lanes), "float32")
             staged = target.tile((KEYS, width), "float32")
-            scores = target.tile((KEYS, lanes), "float32")
+            scores = target.tile(((kept + 1) * KEYS, lanes), "float32")
+            weights = target.tile((KEYS, lanes), "float32")
             largest = target.tile((lanes,), "float32")
             total = target.tile((lanes,), "float32")
             bit = target.tile((lanes,), "int32")
             clear(staged)
             clear(scores)
+            clear(weights)
             clear(sums)
             for d in target.rows(width):
                 for lane in target.columns(lanes):
@@ -161,30 +164,30 @@ def source(target: Target, storage: str, width: int, group: int, tokens: int) ->
                 seen_by = [words[b, tile, key_tile, j] for j in range(KEYS)]
                 anyone = reduce(or_, seen_by)
                 if anyone != 0:
-                    load(staged, k, b, head, key_tile)
-                    multiply(scores, staged, query)
+                    first = T.min(key_tile, kept) * KEYS
+                    if sweep == 0 or key_tile >= kept:
+                        load(staged, k, b, head, key_tile)
+                        multiply(scores, first, staged, query)
                     if sweep == 0:
                         for j in T.serial(KEYS):
                             for lane in target.lanes(lanes):
-                                sees, score = (words[b, tile, key_tile, j] & bit[lane]) != 0, scores[j, lane] * scale
-                                largest[lane] = T.max(T.Select(sees, score, T.float32(-math.inf)), largest[lane])
+                                sees, score = words[b, tile, key_tile, j] & bit[lane], scores[first + j, lane] * scale
+                                largest[lane] = T.max(T.Select(sees != 0, score, T.float32(-math.inf)), largest[lane])
                     else:
                         for j in target.rows(KEYS):
                             for lane in target.columns(lanes):
-                                shifted = scores[j, lane] * scale - largest[lane]
-                                weight = exp(shifted)
-                                scores[j, lane] = T.Select(
-                                    (words[b, tile, key_tile, j] & bit[lane]) != 0, weight, HIDDEN
-                                )
+                                sees, score = words[b, tile, key_tile, j] & bit[lane], scores[first + j, lane] * scale
+                                shifted = score - largest[lane]
+                                weights[j, lane] = T.Select(sees != 0, exp(shifted), HIDDEN)
                         load(staged, v, b, head, key_tile)
                         for j in T.serial(KEYS):
                             for lane in target.lanes(lanes):
-                                total[lane] += T.Select(scores[j, lane] == HIDDEN, 0.0, scores[j, lane])
+                                total[lane] += T.Select(weights[j, lane] == HIDDEN, 0.0, weights[j, lane])
                         everyone = reduce(and_, seen_by)
                         if everyone == present:
-                            add_values(sums, staged, scores, False)
+                            add_values(sums, staged, weights, False)
                         else:
-                            add_values(sums, staged, scores, True)
+                            add_values(sums, staged, weights, True)
                     target.barrier()
 
             for d in target.rows(width):

@@ -7,6 +7,7 @@ from typing import Any
 import tilelang.language as T
 import torch
 
+from parity_lib.engines.kernels.memory import lasting_copy, new_empty
 from parity_lib.engines.kernels.numerics import as_float, fma, narrow, stored_as
 from parity_lib.engines.kernels.target import Target, has_avx512, kernel, sizes
 
@@ -42,9 +43,9 @@ def pack(weight: Any, bias: Any = None) -> Packed:
     halves = torch.nn.functional.pad(short if torch.equal(short, weight) else weight, (0, 0, 0, padding))
     halves = halves.view(-1, 2, width // 2, inputs)
     if halves.dtype == torch.bfloat16:  # one word holds column j and column j + width / 2
-        panels = halves.permute(0, 3, 2, 1).contiguous().view(torch.int32).squeeze(-1)
+        panels = lasting_copy(halves.permute(0, 3, 2, 1)).view(torch.int32).squeeze(-1)
     else:
-        panels = halves.permute(0, 3, 1, 2).flatten(2).contiguous().view(torch.int32)
+        panels = lasting_copy(halves.permute(0, 3, 1, 2)).flatten(2).view(torch.int32)
     return Packed(panels, bias, (outputs, inputs))
 
 
@@ -53,7 +54,7 @@ def linear(x: Any, packed: Packed) -> Any:
     *batch, given = x.shape
     if given != inputs:
         raise ValueError(f"the layer takes {inputs} inputs, not {given}")
-    x, rows, y = x.contiguous(), prod(batch), x.new_empty((*batch, panels * width))
+    x, rows, y = x.contiguous(), prod(batch), new_empty(x, (*batch, panels * width))
     if packed.weights.is_cpu:
         tiling = (1, 1) if rows == 1 else (TILE_ROWS, 1 if rows <= 2 * TILE_ROWS else TILES_IN_A_BLOCK)
         launch = kernel(cpu_source, x.device, storage, packed.weights.shape[-1] < width, width, *tiling)

@@ -25,17 +25,17 @@ def source(target: Target, storage: str, half: int) -> Any:
     @T.prim_func
     def rope(
         x: T.Tensor((M, heads, 2, half), storage),
-        cos: T.Tensor((M, 2, half), storage),
-        sin: T.Tensor((M, 2, half), storage),
+        cosines: T.Tensor((M, 2, half), storage),
+        sines: T.Tensor((M, 2, half), storage),
         y: T.Tensor((M, heads, 2, half), storage),
     ) -> None:
         with target.grid(M, heads) as (row, head):
             for side in target.rows(2):
                 for i in target.columns(half):
-                    turned = widen(x[row, head, 1 - side, i]) * widen(sin[row, side, i])
+                    turned = widen(x[row, head, 1 - side, i]) * widen(sines[row, side, i])
                     signed = T.Select(side == 0, -turned, turned)
                     y[row, head, side, i] = narrow(
-                        fma(widen(x[row, head, side, i]), widen(cos[row, side, i]), signed), storage
+                        fma(widen(x[row, head, side, i]), widen(cosines[row, side, i]), signed), storage
                     )
 
     return rope

@@ -3,7 +3,7 @@
 import hashlib
 import logging
 import subprocess
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -13,6 +13,7 @@ import tilelang.language as T
 import torch
 from tilelang.contrib.cc import get_cplus_compiler
 from tilelang.contrib.nvcc import get_nvcc_compiler
+from tilelang.language.eager.builder import Builder
 
 from parity_lib.engines.kernels.launcher import Launcher
 from parity_lib.errors import ParityError
@@ -48,11 +49,7 @@ class Target:
         return self._shared_out(length, 1, COLUMN_THREADS)
 
     def _shared_out(self, length: Any, team: int, teams: int) -> Any:
-        """T.Parallel would do this too, but TileLang takes minutes to lay it out when the lengths are odd."""
-        if self.arch is None:
-            return T.serial(length)
-        first = T.get_thread_binding() // team % teams
-        return T.serial(T.cast(first, getattr(length, "dtype", "int32")), length, teams)
+        return _by_threads(length, team, teams) if self.arch else T.serial(length)
 
     @property
     def tile(self) -> Any:
@@ -86,6 +83,19 @@ class Target:
         barriers = {"tl.disable_thread_storage_sync": "storage_sync" in program.script()}
         target = {"kind": "cuda", "arch": self.arch}
         return {"target": target, "pass_configs": PASSES | CUDA_PASSES | barriers, "compile_flags": list(CUDA_FLAGS)}
+
+
+def _by_threads(length: Any, team: int, teams: int) -> Iterator[Any]:
+    """Each team of threads takes every `teams`-th turn of the loop.
+
+    T.Parallel takes minutes to lay out odd lengths. A loop that starts at the thread's index loses its bound where it
+    has at most one turn, so the bound is a condition of its own.
+    """
+    builder = Builder.current()
+    with builder.with_frame(T.serial(T.ceildiv(length, teams))) as turn:
+        index = turn * teams + T.get_thread_binding() // team % teams
+        with builder.with_frame(T.If(index < length)), builder.with_frame(T.Then()):
+            yield index
 
 
 def sizes(names: str) -> list[Any]:

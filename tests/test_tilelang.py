@@ -1,0 +1,226 @@
+"""The tilelang engine in whole models: its verdicts, its batch invariance, and what it says about itself."""
+
+import copy
+import json
+from itertools import pairwise
+from types import SimpleNamespace
+
+import kernel_plants
+import plants
+import pytest
+import tiny
+import torch
+import transformers
+from conftest import failing, noted, reason, verdicts
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from test_notebooks import run
+
+import parity_lib as parity
+from parity_lib.engines import launches
+from parity_lib.engines.kernels import target
+
+# No size is a multiple of a vector or a tile.
+AWKWARD = {
+    "hidden_size": 61, "intermediate_size": 131, "num_hidden_layers": 2, "num_attention_heads": 6, "head_dim": 10,
+    "sliding_window": 19,
+}  # fmt: skip
+TOKENS = st.lists(st.integers(0, tiny.VOCABULARY - 1), min_size=1, max_size=70)
+seeded = settings(max_examples=25, deadline=None, derandomize=True, database=None)
+
+
+@pytest.fixture(scope="module")
+def awkward(tmp_path_factory):
+    torch.manual_seed(0)
+    words, model = (
+        tiny.tokenizer(),
+        transformers.MistralForCausalLM(transformers.MistralConfig(**tiny.DECODER | AWKWARD)),
+    )
+    return tiny.save(tiny.train(model, words), words, tmp_path_factory.mktemp("awkward"))
+
+
+@pytest.fixture(scope="module")
+def masked(tmp_path_factory):
+    return tiny.masked(tmp_path_factory.mktemp("masked"))
+
+
+def with_invariance(model, candidate, **more):
+    parameters = {"model": model, "candidate": candidate, "workload": "quick", "dtype": "float32"} | more
+    evidence = parity.check(**parameters).evidence
+    evidence.invariance = parity.try_invariance(evidence, parity.Settings(**parameters))
+    return parity.judge(evidence)
+
+
+def same_bits(first, second):
+    return torch.equal(first.float().view(torch.int32), second.float().view(torch.int32))
+
+
+@pytest.fixture(scope="module", params=["float32", "bfloat16"])
+def decoder(awkward, request):
+    return kernel_plants.honest(awkward, request.param).requires_grad_(False)
+
+
+class TestARowKeepsItsBits:
+    @seeded
+    @given(rows=st.lists(TOKENS, min_size=2, max_size=4), random=st.randoms())
+    def test_in_a_batch_with_padding_on_both_sides(self, decoder, rows, random):
+        width = max(map(len, rows)) + random.randrange(20)
+        tokens, mask = torch.zeros(2, len(rows), width, dtype=torch.long)
+        for index, ids in enumerate(rows):
+            start = random.randrange(width - len(ids) + 1)
+            tokens[index, start : start + len(ids)], mask[index, start : start + len(ids)] = torch.tensor(ids), 1
+        logits = decoder(tokens, attention_mask=mask, position_ids=(mask.cumsum(1) - 1).clamp(min=0)).logits
+        for index, ids in enumerate(rows):
+            assert same_bits(logits[index, mask[index] == 1], decoder(torch.tensor([ids])).logits[0])
+
+    @seeded
+    @given(ids=TOKENS, cuts=st.sets(st.integers(1, 69)))
+    def test_in_any_chunks_down_to_single_tokens(self, decoder, ids, cuts):
+        tokens, cache = torch.tensor([ids]), transformers.DynamicCache(config=decoder.config)
+        edges = [0, *sorted(cut for cut in cuts if cut < len(ids)), len(ids)]
+        parts = [decoder(tokens[:, start:end], cache=cache).logits for start, end in pairwise(edges)]
+        assert same_bits(torch.cat(parts, dim=1), decoder(tokens).logits)
+
+    def test_on_any_number_of_threads(self, decoder):
+        tokens, before, found = torch.arange(300)[None], torch.get_num_threads(), []
+        for threads in (1, 3, before):
+            torch.set_num_threads(threads)
+            found.append(decoder(tokens).logits)
+        assert same_bits(found[0], found[1])
+
+    def test_whatever_comes_after_it(self, decoder):
+        states = decoder.model.embed_tokens(torch.arange(40)[None])
+        expected = decoder(inputs_embeds=states).logits
+        states[0, 30, 7] = torch.nan
+        found = decoder(inputs_embeds=states).logits
+        assert same_bits(found[:, :30], expected[:, :30])
+        assert found[:, 30:].isnan().all()
+
+
+def test_a_decoder_is_equivalent_and_says_what_ran(check, awkward):
+    result = check("tilelang", model=awkward)
+    assert result.verdict == "equivalent", result
+    for rung in result.evidence.rungs:
+        calls, cases = rung.kernels.calls["forward"], len(result.evidence.inputs.cases)
+        a_case = {"linear": 15, "rms_norm": 5, "rope": 4, "attention": 2, "gated_silu": 2, "pack_mask": 1}
+        assert calls == {name: cases * number for name, number in a_case.items()}
+        assert set(rung.kernels.left_in_torch) == {"model.embed_tokens", "model.rotary_emb", "model.layers.*"}
+
+
+def test_modernbert_is_equivalent_and_invariant(masked):
+    result = with_invariance(masked, kernel_plants.honest)
+    assert result.verdict == "equivalent", result
+    assert "keep every bit" in reason(result, "batch invariance")
+    assert set(result.evidence.rungs[0].kernels.calls["forward"]) >= {"layer_norm", "gated_gelu", "gelu", "rope"}
+
+
+@pytest.mark.parametrize(
+    ("plant", "model"),
+    [
+        ("unmasked_last_tile", "awkward"),
+        ("dropped_gemm_tail", "awkward"),
+        ("window_off_by_one", "awkward"),
+        ("window_off_by_one", "masked"),
+    ],
+)
+def test_a_fault_in_a_kernel_is_different(check, request, plant, model):
+    result = check(getattr(kernel_plants, plant), model=request.getfixturevalue(model), dtype="float32")
+    assert "forward pass (float32)" in failing(result)
+
+
+class TestNoSilentFallback:
+    def test_a_path_on_which_no_kernel_ran(self, eager):
+        kernel = parity.Kernel("twice", lambda x: x + x, lambda x: 2 * x, torch.randn, [(3,)])
+        trials = parity.try_kernels([kernel], parity.Settings())
+        result = parity.judge(eager.evidence.model_copy(update={"trials": trials}))
+        assert result.verdict == "inconclusive"
+        assert "no kernel ran" in result.sentence
+
+    def test_a_path_that_decodes_in_torch(self, check, awkward):
+        def candidate(model, dtype):
+            fast = kernel_plants.honest(model, dtype)
+            fast.generate = plants.stock(model, dtype).generate
+            return fast
+
+        result = check(candidate, model=awkward, dtype="float32")
+        assert result.verdict == "inconclusive"
+        assert "no kernel ran in decoding alone or decoding in a batch" in result.sentence
+
+    def test_a_module_with_other_code_stays_in_torch_and_is_named(self):
+        """Gemma's norm adds 1 to its weights, and Cohere's RoPE pairs neighbours."""
+        for family, module in (("Gemma", "model.norm"), ("Cohere", "model.layers.*.self_attn")):
+            config = getattr(transformers, f"{family}Config")(**tiny.DECODER | AWKWARD | {"hidden_size": 60})
+            stock = transformers.AutoModelForCausalLM.from_config(config).eval()
+            fast, tokens = parity.accelerate(copy.deepcopy(stock)), torch.arange(5)[None]
+            torch.testing.assert_close(fast(tokens).logits, stock(tokens).logits)
+            assert module in launches.left_in_torch(lambda fast=fast, tokens=tokens: fast(tokens))
+
+    def test_attention_that_the_kernel_cannot_do_is_refused(self):
+        model = transformers.Gemma2ForCausalLM(
+            transformers.Gemma2Config(**tiny.DECODER | AWKWARD | {"hidden_size": 60})
+        )
+        with pytest.raises(parity.ParityError, match="soft-capped"):
+            parity.accelerate(model.eval())(torch.arange(5)[None])
+
+
+def test_a_weight_that_changes_is_packed_again(awkward):
+    model, tokens = kernel_plants.honest(awkward, "float32").requires_grad_(False), torch.arange(5)[None]
+    model(tokens)
+    model.lm_head.weight.zero_()
+    assert not model(tokens).logits.any()
+
+
+@pytest.fixture(scope="module")
+def stock_ways(awkward):
+    return with_invariance(awkward, plants.stock)
+
+
+class TestTheInvarianceCheck:
+    def test_torch_does_not_promise_equal_bits(self, stock_ways):
+        assert verdicts(stock_ways)["batch invariance"] == "equivalent"
+        assert "not batch-invariant" in reason(stock_ways, "batch invariance")
+
+    def test_the_tilelang_engine_does(self, stock_ways):
+        evidence = stock_ways.evidence
+        named = evidence.model_copy(update={"candidate": evidence.candidate.model_copy(update={"engine": "tilelang"})})
+        assert failing(parity.judge(named)) == {"batch invariance"}
+
+    def test_an_encoder_that_attends_to_padding_is_different(self, masked):
+        def candidate(model, dtype):
+            fast = kernel_plants.honest(model, dtype)
+            fast.register_forward_pre_hook(
+                lambda _, args, given: (args, {"input_ids": given["input_ids"]}), with_kwargs=True
+            )
+            return fast
+
+        assert failing(with_invariance(masked, candidate)) == {"batch invariance"}
+
+    def test_what_it_cannot_drive_is_noted(self, awkward):
+        def candidate(model, dtype):
+            held = plants.stock(model, dtype)
+            return SimpleNamespace(held=held, logits=lambda ids: held(torch.tensor([ids])).logits + 1)
+
+        assert noted(with_invariance(awkward, candidate), "Batch invariance was not checked")
+
+
+def test_a_missing_compiler_gets_a_clear_message(check, awkward, monkeypatch):
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    with pytest.raises(parity.ParityError, match='need a C\\+\\+ compiler, and "no-such-compiler" does not run'):
+        check("tilelang", model=awkward)
+
+
+def test_another_processor_never_gets_this_one_s_code(monkeypatch):
+    own, macros = target.cpu_flags(), target._macros()
+    monkeypatch.setattr(target, "_macros", lambda: f"{macros}\n#define __NEW_INSTRUCTIONS__ 1")
+    assert target.cpu_flags() != own
+
+
+def test_the_notebook(awkward, tmp_path):
+    done = run("parity_lib", "run", "tilelang", cwd=tmp_path, model=awkward, dtype="float32", limit=14)
+    assert done.returncode == 0, done.stdout + done.stderr
+    report = tmp_path / "outputs" / "tilelang"
+    names = {check["name"] for check in json.loads((report / "verdict.json").read_text())["checks"]}
+    assert names >= {"answers (float32)", "kernels ran (float32)", "kernels against float64", "batch invariance"}
+    evidence = parity.load_evidence(report)
+    assert "an example softmax" in {trial.name for trial in evidence.trials}
+    assert len(evidence.invariance) == 4 and not any(way.unequal for way in evidence.invariance)
