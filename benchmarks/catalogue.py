@@ -1,7 +1,7 @@
 """Plant each known fault and honest difference in a real model, and see whether the verdict is the right one.
 
 Usage: python benchmarks/catalogue.py [--model MODEL] [--dtype DTYPE] [NAME ...]
-Every candidate is given as file.py:function, with the torch notebook's default settings.
+A fault is given as file.py:function. Settings that an entry does not name are the torch notebook's.
 """
 
 import argparse
@@ -17,6 +17,14 @@ sys.path.append(str(TESTS))
 
 import plants  # noqa: E402
 
+ON_KERNELS = {"candidate": "tilelang", "workload": "quick"}
+MODERNBERT = {"model": "answerdotai/ModernBERT-base"}
+
+
+def in_a_kernel(fault):
+    return ON_KERNELS | {"candidate": f"{TESTS / 'kernel_plants.py'}:{fault}"}
+
+
 # name: (whether it should pass, the parameters that it needs)
 CATALOGUE = (
     dict.fromkeys(plants.HONEST, (True, {}))
@@ -26,6 +34,10 @@ CATALOGUE = (
         "patches_the_classes": (False, {}),
         "four_bits": (True, {"budget": 10}),
         "four_bits_with_rope_base": (False, {"budget": 10}),
+        "kernels_in_modernbert": (True, ON_KERNELS | MODERNBERT),
+        "kernel_unmasked_last_tile": (False, in_a_kernel("unmasked_last_tile")),
+        "kernel_dropped_gemm_tail": (False, in_a_kernel("dropped_gemm_tail")),
+        "kernel_window_off_by_one": (False, in_a_kernel("window_off_by_one") | MODERNBERT),
     }
 )
 
@@ -53,10 +65,11 @@ def main():
         should_pass, parameters = CATALOGUE[name]
         parameters = {
             "model": options.model,
+            "candidate": f"{TESTS / 'plants.py'}:{name}",
             "dtype": options.dtype,
             "out": options.out and options.out / name,
         } | parameters
-        result = parity.check(candidate=f"{TESTS / 'plants.py'}:{name}", **parameters)
+        result = parity.check(**parameters)
         if not (result.passed if should_pass else result.verdict == "different"):
             wrong.append(name)
         print(f"| {name} | {result.verdict} | {' | '.join(map(describe, result.rungs))} |", flush=True)
