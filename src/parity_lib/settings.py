@@ -10,6 +10,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 
 from parity_lib.engines.spec import parse_engine
 from parity_lib.errors import ParityError, explain, suggest
+from parity_lib.evidence.masks import OPTIONAL
 from parity_lib.precision import PRECISIONS, Precision
 from parity_lib.privacy import public_name
 from parity_lib.workloads import locate_workload
@@ -19,6 +20,7 @@ CHOICES = {"dtype": PRECISIONS, "require": ("equivalent", "identical"), "loop": 
 DRAFTS = ("lookup", "mtp")
 SAMPLING = ("temperature", "top_k", "top_p", "samples")
 DRAFTING = ("draft", "depth", "loop", "adaptive", "draft_vocabulary", "long_tokens", "cross", "speculative")
+GRAMMAR = ("engine", "grammar", "skip")
 DEVICES = ("auto", "cpu", "cuda", "mps")
 
 
@@ -70,6 +72,9 @@ class Settings(BaseModel):
     adaptive: bool = False
     draft_vocabulary: Count | None = None
     speculative: bool = False
+    engine: Text = "auto"
+    grammar: Text | dict[str, Any] | None = None
+    skip: list[str] = []
     seed: Annotated[int, BeforeValidator(_number), Field(ge=0)] = 0
     require: Literal["equivalent", "identical"] = "equivalent"
     budget: Annotated[float, BeforeValidator(_number), Field(gt=0, allow_inf_nan=False)] | None = None
@@ -83,7 +88,7 @@ class Settings(BaseModel):
         except ValidationError as error:
             raise ParityError(f"parameter {explain(error)}") from None
 
-    @field_validator("subfolder", "candidate_model", "limit", "budget", "out", mode="before")
+    @field_validator("subfolder", "candidate_model", "grammar", "limit", "budget", "out", mode="before")
     @classmethod
     def _none_as_text(cls, value: Any) -> Any:
         return None if value in ("None", "none", "null") else value
@@ -100,6 +105,16 @@ class Settings(BaseModel):
             spelt_out = re.sub(r"^fp?(?=\d)", "float", re.sub(r"^bf(?=\d)", "bfloat", str(value)))
             raise ValueError(f'"{value}" is not valid; {suggest(spelt_out, CHOICES[info.field_name])}')
         return value
+
+    @field_validator("skip", mode="before")
+    @classmethod
+    def _trials_to_skip(cls, value: Any) -> Any:
+        names = cls._none_as_text(value) or []
+        names = names.replace(",", " ").split() if isinstance(names, str) else names
+        for name in names if isinstance(names, list | tuple) else []:
+            if str(name) not in OPTIONAL:
+                raise ValueError(f'"{name}" cannot be skipped; {suggest(str(name), OPTIONAL)}')
+        return names
 
     @field_validator("device")
     @classmethod
@@ -136,6 +151,9 @@ class Settings(BaseModel):
         """The parameters as a report shows them: without `out`, and with no path of this machine."""
         values = dict(self) | {role: parse_engine(getattr(self, role)).name for role in ("candidate", "reference")}
         del values["out"]
+        for name in GRAMMAR:
+            if values[name] == type(self).model_fields[name].default:
+                del values[name]
         if self.subfolder is None:
             del values["subfolder"]
         return {name: public_name(value) if isinstance(value, str) else value for name, value in values.items()}

@@ -51,6 +51,10 @@ class Thresholds(BaseModel):
     """An error under this multiple of the floor is not what the declared precision produces."""
     surely_finer: float = 0.1
     """Under this multiple, float32 outputs are taken to come from float32 arithmetic."""
+    closed_logit: float = -5000.0
+    """A logit at or under this is closed. Processors write minus infinity, the lowest number, or -10,000."""
+    mask_rounding: float = 4.0
+    """In units of the logits' rounding: how unevenly a processor may move open logits, and the width of a tie."""
     sampling_false_alarm: float = 0.003
     """The chance, shared among the tests of one sample, of finding a bias where there is none."""
     stray_false_alarm: float = 1e-4

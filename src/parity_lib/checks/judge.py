@@ -5,6 +5,7 @@ from parity_lib.checks.drafts import check_drafts, draft_notes, speculates
 from parity_lib.checks.identity import check_identical
 from parity_lib.checks.inputs import check_inputs, check_temperatures, input_notes
 from parity_lib.checks.kernels import check_kernels
+from parity_lib.checks.masks import judge_masks
 from parity_lib.checks.precision import precision_notes, settle_precision
 from parity_lib.checks.result import Result
 from parity_lib.checks.rung import RungAnalysis
@@ -19,6 +20,8 @@ WEIGHTS_NOTES = {
 
 
 def judge(evidence: Evidence) -> Result:
+    if evidence.masks is not None:
+        return judge_masks(evidence)
     analyses, unclear = settle_precision([RungAnalysis(evidence, rung) for rung in evidence.rungs])
     found: list[Check | None] = [check_inputs(evidence), check_temperatures(evidence), unclear]
     for analysis in analyses:

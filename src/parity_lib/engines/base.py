@@ -100,6 +100,8 @@ class Runner:
     takes_dtype: bool = True
     device: str = "not stated"
     notes: tuple[str, ...] = ()
+    bench: Any = None
+    """What the jobs of a technique keep beside the model, from one to the next."""
 
     @property
     def scores(self) -> bool:

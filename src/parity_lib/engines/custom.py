@@ -15,7 +15,7 @@ from parity_lib.sampling import ORDER
 
 
 def load(request: Load) -> Runner:
-    function = _function(request.engine)
+    function = find_function(request.engine)
     model = request.checkpoint.name
     model = str(request.checkpoint.folder) if model.startswith("~") else model
     takes_dtype = _accepts(function, 2)
@@ -39,7 +39,7 @@ def _accepts(function: Callable[..., Any], count: int) -> bool:
     return True
 
 
-def _function(engine: EngineSpec) -> Callable[..., Any]:
+def find_function(engine: EngineSpec) -> Callable[..., Any]:
     if callable(engine.function):
         return engine.function
     module = _run_file(Path(engine.source)) if engine.source.endswith(".py") else _import(engine.source)

@@ -69,7 +69,7 @@ def _spy(owner: Any, name: str) -> Any:
 
 def _users_agent(request: Load) -> tuple[Any, bool]:
     """The function gets the checkpoint's folder, so that it need not know of subfolders or revisions."""
-    function, name = custom._function(request.engine), request.engine.name
+    function, name = custom.find_function(request.engine), request.engine.name
     takes_dtype = custom._accepts(function, 2)
     if not takes_dtype and not custom._accepts(function, 1):
         raise ParityError(f"{name} must take (model, dtype), or (model) if it has one precision")

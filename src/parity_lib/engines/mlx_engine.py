@@ -3,7 +3,7 @@
 import contextlib
 import io
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import mlx.core as mx
@@ -150,16 +150,19 @@ def seeded_sampler(sampling: Sampling) -> Callable[[Any], Any]:
     return make_sampler(sampling.temperature, sampling.top_p, top_k=sampling.top_k)
 
 
-def generate(model: Any, prompts: list[list[int]], sampling: Sampling) -> list[Generation]:
+def generate(
+    model: Any, prompts: list[list[int]], sampling: Sampling, processors: Sequence[Any] = ()
+) -> list[Generation]:
+    """`processors` is empty, or has a logits processor for each prompt."""
     if len(prompts) == 1:
-        return [_generate_alone(model, prompts[0], sampling)]
-    return _generate_batch(model, prompts, sampling)
+        return [_generate_alone(model, prompts[0], sampling, processors)]
+    return _generate_batch(model, prompts, sampling, processors)
 
 
-def _generate_alone(model: Any, prompt: list[int], sampling: Sampling) -> Generation:
+def _generate_alone(model: Any, prompt: list[int], sampling: Sampling, processors: Sequence[Any]) -> Generation:
     tokens: list[int] = []
     steps: list[Any] = []
-    options = {"sampler": seeded_sampler(sampling), "logits_processors": [_keeper(steps)]}
+    options = {"sampler": seeded_sampler(sampling), "logits_processors": [_keeper(steps), *processors]}
     for token, _ in generate_step(mx.array(prompt), model, max_tokens=sampling.max_tokens, **options):
         tokens.append(token)
         if token in sampling.stop_ids:
@@ -167,12 +170,15 @@ def _generate_alone(model: Any, prompt: list[int], sampling: Sampling) -> Genera
     return Generation(tokens, logits=mx.concatenate(steps[: len(tokens)]))
 
 
-def _generate_batch(model: Any, prompts: list[list[int]], sampling: Sampling) -> list[Generation]:
+def _generate_batch(
+    model: Any, prompts: list[list[int]], sampling: Sampling, processors: Sequence[Any]
+) -> list[Generation]:
     steps: list[list[Any]] = [[] for _ in prompts]
     stops = [[token] for token in sampling.stop_ids]
     options = {"max_tokens": sampling.max_tokens, "stop_tokens": stops, "sampler": seeded_sampler(sampling)}
     with contextlib.closing(BatchGenerator(model, **options)) as batch:
-        rows = batch.insert(prompts, logits_processors=[[_keeper(kept)] for kept in steps])
+        chains = [[_keeper(kept), *processors[row : row + 1]] for row, kept in enumerate(steps)]
+        rows = batch.insert(prompts, logits_processors=chains)
         tokens: dict[int, list[int]] = {row: [] for row in rows}
         while responses := batch.next_generated():
             for response in responses:

@@ -39,9 +39,9 @@ class _Watched:
         return self.latest
 
 
-def speculate(model: Any, _draft: str, drafter: Any, prompt: list[int], sampling: Sampling) -> Generation:
+def speculate(model: Any, _draft: str, drafter: Any, prompt: list[int], sampling: Sampling, **more: Any) -> Generation:
     target, sampler = _Watched(model), mlx_engine.seeded_sampler(sampling)
-    options = {"num_draft_tokens": sampling.depth, "max_tokens": sampling.max_tokens, "sampler": sampler}
+    options = {"num_draft_tokens": sampling.depth, "max_tokens": sampling.max_tokens, "sampler": sampler} | more
     tokens, rows, cycles, block = [], [], [], None
     for token, _, from_draft in speculative_generate_step(mx.array(prompt), target, drafter, **options):
         if block is not target.latest:

@@ -24,6 +24,7 @@ MODULES = {
     "tilelang": ("tilelang", "torch", "transformers"),
     "laya": ("laya", "torch", "transformers"),
 }
+TECHNIQUES = {"grammar": ("xgrammar", "jsonschema", "lark", "regex", "torch", "transformers")}
 
 
 @dataclass(frozen=True)
@@ -98,7 +99,7 @@ def _function(engine: str) -> EngineSpec:
 
 def require_extra(extra: str) -> None:
     """Stop with the install command unless the libraries of this engine are there."""
-    missing = [module for module in MODULES[extra] if importlib.util.find_spec(module) is None]
+    missing = [module for module in (MODULES | TECHNIQUES)[extra] if importlib.util.find_spec(module) is None]
     if missing:
         raise ParityError(
             f"the {extra} engine needs {' and '.join(missing)}; in a checkout of parity, run: pip install '.[{extra}]'"

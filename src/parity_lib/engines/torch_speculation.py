@@ -37,7 +37,7 @@ def plain(model: Any, prompt: list[int], sampling: Sampling) -> Generation:
     return torch_engine.generate(model, [prompt], sampling, **NO_DRAFTS)[0]
 
 
-def speculate(model: Any, draft: str, drafter: Any, prompt: list[int], sampling: Sampling) -> Generation:
+def speculate(model: Any, draft: str, drafter: Any, prompt: list[int], sampling: Sampling, **more: Any) -> Generation:
     options: dict[str, Any] = {"use_mtp": True} if draft == "mtp" else {"prompt_lookup_num_tokens": sampling.depth}
     if drafter is not None:
         # The drafter's own settings would deepen a draft, or end it where the drafter is unsure.
@@ -49,7 +49,7 @@ def speculate(model: Any, draft: str, drafter: Any, prompt: list[int], sampling:
         options = {"assistant_model": drafter}
     watch = _Cycles()
     with model.register_forward_pre_hook(watch.verifying, with_kwargs=True):
-        generation = torch_engine.generate(model, [prompt], sampling, streamer=watch, **NO_DRAFTS | options)[0]
+        generation = torch_engine.generate(model, [prompt], sampling, streamer=watch, **NO_DRAFTS | options | more)[0]
     return replace(generation, cycles=watch.cycles)
 
 

@@ -8,6 +8,7 @@ from pydantic import BaseModel, ConfigDict, PrivateAttr
 from parity_lib.evidence.draws import Draws
 from parity_lib.evidence.inputs import Inputs
 from parity_lib.evidence.kernels import Invariance, KernelTrial, KernelUse
+from parity_lib.evidence.masks import Masks
 from parity_lib.evidence.trace import ANY_STOP, Errors, Span, Trace
 from parity_lib.precision import Precision
 from parity_lib.sampling import Sampling
@@ -240,8 +241,12 @@ class Evidence(BaseModel):
     timings: list[Timing] = []
     trials: list[KernelTrial] = []
     invariance: list[Invariance] = []
+    masks: Masks | None = None
+    """From the grammar notebook, in place of the rungs."""
 
     def __repr__(self) -> str:
+        if self.masks is not None:
+            return repr(self.masks)
         precisions = " and ".join(rung.precision for rung in self.rungs)
         return f"Evidence for {self.scored_positions:,} scored positions, in {precisions}"
 

@@ -64,5 +64,5 @@ def pending_html() -> str:
 def verdict_html(result: Result) -> str:
     checks = Table(result.to_frame().rename(columns={"name": "check"}), most_rows=None)
     parts = _parts()
-    head = str(parts.banner(result.verdict, result.sentence) + parts.aside(FLOOR))
+    head = str(parts.banner(result.verdict, result.sentence) + (parts.aside(FLOOR) if result.rungs else ""))
     return head + checks._repr_html_() + str(parts.remarks(result.notes))

@@ -86,4 +86,5 @@ BUILT_IN: dict[str, Callable[[], list[Case]]] = {
     "presets": presets,
     "sample": sample,
     "quick": quick,
+    "grammar": lambda: read_cases(DATA / "grammar.yaml"),
 }

@@ -50,6 +50,10 @@ class Case(BaseModel):
     """Whether the candidate generates from this case. By default it does from all but questions."""
     laya: dict[str, Any] | None = None
     """The question as it was written for laya, which also reads the descriptions of its options."""
+    grammar: Any = None
+    regex: Any = None
+    ebnf: Any = None
+    """One of these three constrains its output. Only the grammar notebook reads them, and checks their form."""
 
     @field_validator("type", mode="before")
     @classmethod

@@ -19,6 +19,7 @@ MOST_BYTES = 64 * 2**20
 MOST_CASES = 100_000
 INPUTS = ("prompt", "messages", "ids", "question")
 ALIASES = {"text": "prompt", "token_ids": "ids", "input_ids": "ids", "context": "state", "choices": "options"}
+ALIASES |= {"schema": "grammar", "json_schema": "grammar"}
 
 Rows = Iterator[tuple[str, Any]]
 """Each entry of a file, after the words that say where it is."""
@@ -26,7 +27,7 @@ Rows = Iterator[tuple[str, Any]]
 
 def read_cases(path: Path) -> list[Case]:
     try:
-        cases = _collect(_one_question_each(_reader(path)(_text(path))))
+        cases = _collect(_one_question_each(_reader(path)(read_text(path))))
     except RecursionError:
         raise ParityError(f"{path.name}: its values are nested too deeply") from None
     except ParityError as error:
@@ -41,7 +42,7 @@ def _reader(path: Path) -> Callable[[str], Rows]:
     return READERS[path.suffix.lower()]
 
 
-def _text(path: Path) -> str:
+def read_text(path: Path) -> str:
     if path.stat().st_size > MOST_BYTES:
         raise ParityError(f"the file is over the limit of {MOST_BYTES >> 20} MiB; split it")
     try:
