@@ -21,6 +21,7 @@ _HOMES = {
     "engines.trials": ("Kernel", "time_kernels", "try_kernels"),
     "engines.masks.processor": ("GrammarProcessor", "compile_grammar"),
     "errors": ("ParityError",),
+    "evidence.receipt_files": ("load_receipts",),
     "evidence.storage": ("load_evidence", "load_recording"),
     "fingerprints": ("fingerprint_array",),
     "grammar_api": ("check_grammar",),

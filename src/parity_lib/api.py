@@ -39,6 +39,7 @@ def record_to(folder: str | Path, **parameters: Any) -> Recording:
     if parse_engine(settings.candidate).kind == "recording":
         raise ParityError(f'"{settings.candidate}" is a recording already; name an engine')
     claim(folder, RECORDING_FILE)
+    settings = settings.model_copy(update={"reference": settings.candidate})  # the reference need not be installed here
     workload = choose_workload(settings)
     recording = record(workload, tokenize(workload, settings), settings, portable=True)
     publish(folder, recording_files(recording), RECORDING_FILE)

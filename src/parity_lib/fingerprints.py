@@ -13,7 +13,19 @@ import numpy as np
 from parity_lib.arrays import to_float32
 
 PACKAGE = Path(__file__).parent
-LIBRARIES = ("parity", "numpy", "scipy", "torch", "transformers", "tokenizers", "mlx", "mlx-lm", "tilelang", "laya")
+LIBRARIES = (
+    "parity",
+    "numpy",
+    "scipy",
+    "torch",
+    "transformers",
+    "tokenizers",
+    "mlx",
+    "mlx-lm",
+    "mtplx",
+    "tilelang",
+    "laya",
+)
 
 
 class ArrayFingerprint(TypedDict):

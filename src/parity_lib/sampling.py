@@ -38,6 +38,10 @@ class Generation:
     cached_tokens: int | None = None
     logits: Any = field(default=None, repr=False)
     """The logits behind each token, `[len(tokens), vocab]`. With them, each step's whole distribution is judged."""
+    state: Any = field(default=None, repr=False)
+    """For a receipt, the cache that this generation left: a transformers or mlx-lm cache, or each layer's arrays."""
+    final_logits: Any = field(default=None, repr=False)
+    """The logits that follow the last token in `state`."""
 
 
 def distribution(logits: Array, sampling: Sampling) -> Array:

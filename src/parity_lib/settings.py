@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
+import yaml
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, field_validator, model_validator
 
 from parity_lib.engines.spec import parse_engine
@@ -21,6 +22,7 @@ DRAFTS = ("lookup", "mtp")
 SAMPLING = ("temperature", "top_k", "top_p", "samples")
 DRAFTING = ("draft", "depth", "loop", "adaptive", "draft_vocabulary", "long_tokens", "cross", "speculative")
 GRAMMAR = ("engine", "grammar", "skip")
+CACHING = ("caching", "temperatures", "splits", "baseline")
 DEVICES = ("auto", "cpu", "cuda", "mps")
 
 
@@ -40,9 +42,20 @@ def _number(value: Any) -> Any:
     return value
 
 
+def _listed(value: Any) -> Any:
+    """A command line gives `[0.6, 1.0]` or `0.6,1.0` as text."""
+    try:
+        value = yaml.safe_load(f"[{value.strip().strip('[]()')}]") if isinstance(value, str) else value
+    except yaml.YAMLError:
+        raise ValueError(f'expected a list of numbers and got "{value}"') from None
+    values = list(value) if isinstance(value, list | tuple) else [value]
+    return [each for index, each in enumerate(values) if each not in values[:index]]
+
+
 Text = Annotated[str, BeforeValidator(_text)]
 Engine = Annotated[str | Callable[..., Any], BeforeValidator(_text)]
 Count = Annotated[int, BeforeValidator(_number), Field(gt=0)]
+Temperature = Annotated[float, BeforeValidator(_number), Field(ge=0, allow_inf_nan=False)]
 
 
 class Settings(BaseModel):
@@ -62,7 +75,7 @@ class Settings(BaseModel):
     max_tokens: Count = 12
     long_tokens: Count | None = None
     cross: Annotated[int, BeforeValidator(_number), Field(gt=1)] | None = None
-    temperature: Annotated[float, BeforeValidator(_number), Field(ge=0, allow_inf_nan=False)] = 0.0
+    temperature: Temperature = 0.0
     top_k: Annotated[int, BeforeValidator(_number), Field(ge=0)] = 0
     top_p: Annotated[float, BeforeValidator(_number), Field(gt=0, le=1)] = 1.0
     samples: Count = 2000
@@ -72,6 +85,10 @@ class Settings(BaseModel):
     adaptive: bool = False
     draft_vocabulary: Count | None = None
     speculative: bool = False
+    caching: bool = False
+    temperatures: Annotated[list[Temperature], BeforeValidator(_listed), Field(min_length=1)] = [0.6, 1.0]
+    splits: Annotated[list[Annotated[Count, Field(gt=1)]], BeforeValidator(_listed)] = [63, 64, 65, 255, 256, 257]
+    baseline: Text | None = None
     engine: Text = "auto"
     grammar: Text | dict[str, Any] | None = None
     skip: list[str] = []
@@ -93,7 +110,7 @@ class Settings(BaseModel):
     def _none_as_text(cls, value: Any) -> Any:
         return None if value in ("None", "none", "null") else value
 
-    @field_validator("long_tokens", "cross", "draft", "draft_vocabulary", mode="before")
+    @field_validator("long_tokens", "cross", "draft", "draft_vocabulary", "baseline", mode="before")
     @classmethod
     def _none_as_text_too(cls, value: Any) -> Any:
         return cls._none_as_text(value)
@@ -136,6 +153,10 @@ class Settings(BaseModel):
             raise ValueError(
                 '"loop", "adaptive" and "draft_vocabulary" choose parity\'s own loop; set draft to lookup or to a model'
             )
+        if self.caching and self.speculates:
+            raise ValueError('"caching" and speculation are checked one at a time; drop one of them')
+        if self.caching and parse_engine(self.reference).kind == "recording":
+            raise ValueError('"reference" must score the prompts that a cache is sent, so it cannot be a recording')
         locate_workload(self.workload)
         return self
 

@@ -8,6 +8,7 @@ from parity_lib.checks.kernels import check_kernels
 from parity_lib.checks.masks import judge_masks
 from parity_lib.checks.precision import precision_notes, settle_precision
 from parity_lib.checks.result import Result
+from parity_lib.checks.reuse import check_reuse, reuse_notes
 from parity_lib.checks.rung import RungAnalysis
 from parity_lib.checks.verdicts import Check, Verdict, count, figure, worst
 from parity_lib.evidence.records import Evidence
@@ -36,6 +37,7 @@ def judge(evidence: Evidence) -> Result:
     passing: Verdict = "identical" if worst(check.verdict for check in checks) == "identical" else "equivalent"
     for analysis in analyses:
         checks += [*filter(None, [check_drafts(evidence, analysis.rung, passing)]), *analysis.probes(passing)]
+    checks += check_reuse(evidence, analyses, passing)
     checks += _unsampled(evidence, analyses)
     checks += check_kernels(evidence, passing)
     notes = [*_not_checked(evidence, analyses), *precision_notes(analyses), *evidence.notes, *input_notes(evidence)]
@@ -50,7 +52,7 @@ def judge(evidence: Evidence) -> Result:
 
 
 def _unsampled(evidence: Evidence, analyses: list[RungAnalysis]) -> list[Check]:
-    decoded = [each for each in analyses[:1] if "alone" in each.positions]
+    decoded = [each for each in analyses[:1] if "alone" in each.positions or each.rung.reuse]
     if not evidence.parameters.get("temperature") or all("sampled" in each.positions for each in decoded):
         return []
     reason = "no sample was judged: that takes a candidate that can sample, and a reference that is not a recording"
@@ -76,14 +78,15 @@ def _speculation_notes(evidence: Evidence, first: RungAnalysis) -> list[str]:
 
 def _not_checked(evidence: Evidence, analyses: list[RungAnalysis]) -> list[str]:
     notes = [WEIGHTS_NOTES[whose] for whose in WEIGHTS_NOTES if any(whose == each.rung.weights for each in analyses)]
+    notes += reuse_notes(analyses)
     for first in analyses[:1]:
-        if "forward" not in first.positions and not evidence.candidate.speculation:
+        if "forward" not in first.positions and not (evidence.candidate.speculation or first.rung.reuse):
             notes.append("The forward pass and the questions were not checked: the candidate has no logits(ids).")
-        if evidence.inputs.task == "causal" and "alone" not in first.positions:
+        if evidence.inputs.task == "causal" and "alone" not in first.positions and not first.rung.reuse:
             decodable = any(case.decode for case in evidence.inputs.cases)
             why = "the candidate has no generate" if decodable else "every case has decode set to false"
             notes.append(f"Decoding was not checked: {why}.")
-        elif "batch" not in first.positions and not any(item.row for item in first.rung.blocks[0].items):
+        elif "batch" not in first.positions and not any(item.row for each in first.rung.blocks for item in each.items):
             why = "only one case is decoded" if evidence.inputs.task == "causal" else "each case is scored alone"
             if evidence.candidate.speculation.get("loop, in a batch") == "none":
                 why = "its speculation takes one prompt at a time, and parity's loop cannot stand in for it"
@@ -106,6 +109,8 @@ def _sentence(evidence: Evidence, analyses: list[RungAnalysis], checks: list[Che
         candidate += f" on {evidence.candidate.model}"
     if drafter := evidence.candidate.speculation.get("drafter"):
         candidate += f", with {drafter} drafting,"
+    if any(each.rung.reuse for each in analyses):
+        candidate += ", with its cache,"
     sampled = sum(len(each.sample.table) for each in analyses if each.sample)
     unbiased = f" Its {count(sampled, 'sampled token')} show no bias." if sampled else ""
     deciding = next(check for check in checks if check.verdict == verdict)
@@ -118,6 +123,8 @@ def _sentence(evidence: Evidence, analyses: list[RungAnalysis], checks: list[Che
         precisions = " and ".join(each.precision for each in analyses)
         if any(block.own_plain for block in analyses[0].rung.blocks) and "forward" not in analyses[0].positions:
             reference = "its own plain decoding"
+        if analyses[0].rung.reuse:
+            reference = "its own recomputation"
         return f"{candidate} gives the answers of {reference} bit for bit, in {precisions}.{unbiased}"
     if budgets := [check for check in checks if check.name.startswith("budget")]:
         caveat = " A fault could hide in that budget." if any(each.lossy for each in analyses) else ""

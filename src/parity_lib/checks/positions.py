@@ -48,9 +48,11 @@ def _where(evidence: Evidence, block: Block) -> pd.DataFrame:
             "case": [case.id for case in cases],
             "group": [case.group for case in cases],
             "kind": [case.kind for case in cases],
+            "request": [item.request for item in block.items],
             "batch_row": [item.row for item in block.items],
         }
     )
+    per_item = per_item if per_item["request"].any() else per_item.drop(columns="request")
     table = per_item.loc[per_item.index.repeat([len(rows) for rows in ranges])].reset_index(drop=True)
     return table.assign(position=np.concatenate(ranges), step=np.concatenate([rows - rows[0] for rows in ranges]))
 

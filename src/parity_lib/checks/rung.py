@@ -24,6 +24,11 @@ NAMES: dict[Mode, str] = {
     "plain": "plain decoding",
     "stop": "stop tokens in a block",
     "sampled": "sampling",
+    "warm": "warm requests",
+    "cold": "cold requests",
+    "seeded": "seeded sampling",
+    "restored": "restored from disk",
+    "switched": "after other weights",
 }
 
 
@@ -50,7 +55,7 @@ class RungAnalysis:
         self.forks = {
             block.mode: forks(evidence, block, self.positions[block.mode], self.ties)
             for block in rung.blocks
-            if block.mode not in (*SCORING, "sampled")
+            if block.mode not in (*SCORING, "sampled", "seeded")
         }
         sampled = rung.block("sampled")
         self.sample = None
@@ -84,11 +89,12 @@ class RungAnalysis:
         """Stop tokens and sampling have no bits to match, and give `passing` when they show nothing amiss."""
         checks = []
         for block in (block for block in self.rung.blocks if block.mode in PROBES):
-            findings, summary = self._sampling(block) if block.mode == "sampled" else self._stopping(block)
+            probe = {"sampled": self._sampling, "stop": self._stopping}.get(block.mode, self._serving)
+            findings, summary = probe(block)
             shown = objection(self.slices[block.mode].query("verdict == 'different'"), self.limit)
             found = [self._not_finite(block), self._overrun(block), shown, *findings]
             worst = max(filter(None, found), key=lambda finding: SEVERITY.index(finding[0]), default=(passing, summary))
-            checks.append(Check(f"{NAMES[block.mode]} ({self.precision})", *worst))
+            checks += [Check(f"{NAMES[block.mode]} ({self.precision})", *worst)] if worst[1] else []
         return checks
 
     def _sampling(self, block: Block) -> tuple[list[Finding | None], str]:
@@ -96,6 +102,14 @@ class RungAnalysis:
             return [("inconclusive", "the reference cannot hold its lossy weights, so no distribution is known")], ""
         idle = not_engaged(self.evidence, block) if speculates(self.evidence) else None
         return [*self.sample.findings(), ("inconclusive", idle) if idle else None], self.sample.summary()
+
+    def _serving(self, block: Block) -> tuple[list[Finding | None], str]:
+        """No summary, and so no pass, where the requests could not have shown a fault."""
+        if block.mode == "seeded":
+            return [], "" if self.slices[block.mode].empty else self._summary(block)
+        idle = block.mode == "switched" and not (self.rung.reuse and self.rung.reuse.switched)
+        defect = self._defect(self.forks[block.mode], len(self.positions[block.mode]))
+        return [defect], "" if idle else self._summary(block)
 
     def _stopping(self, block: Block) -> tuple[list[Finding | None], str]:
         ended = sum(item.ending == "silent" or item.tokens[-1] == item.stop for item in block.items)
@@ -199,8 +213,9 @@ class RungAnalysis:
             unit = "question" if self.evidence.inputs.task == "decision" else "position"
             parts = [f"{count(len(table), unit)} in {cases}"]
         else:
-            ties = len(self.forks[block.mode])
-            parts = [f"{count(len(table), 'token')} in {cases}, {count(ties, 'near-tie') if ties else 'no fork'}"]
+            parts = [f"{count(len(table), 'token')} in {cases}"]
+            if (forked := self.forks.get(block.mode)) is not None:
+                parts[0] += f", {count(len(forked), 'near-tie') if len(forked) else 'no fork'}"
         if (row := overall(slices, "logits")) is not None:
             scale = "its own mean, and no slice stands out" if self.lossy else "the floor"
             bound = "" if self.lossy else f" (at most {figure(row['high'])}; the limit is {figure(self.limit)})"

@@ -94,6 +94,8 @@ def _facets(table: pd.DataFrame, mode: Mode) -> dict[str, Any]:
     }
     if "question" in table:
         facets["question"] = 'for the question "' + table["question"] + '"'
+    if "request" in table:
+        facets["request"] = 'for the request "' + table["request"] + '"'
     if mode not in SCORING:
         facets["step"] = np.where(table["step"] == 0, "at the first generated token", "after the first generated token")
     if "batch_row" in table:
@@ -121,7 +123,8 @@ def objection(slices: pd.DataFrame, limit: float) -> tuple[Verdict, str] | None:
             return "different", f"{_words(worst)}; the limit is {figure(limit)}"
         first = everywhere.iloc[0]
         local = different[
-            (different["metric"] == first["metric"]) & different["facet"].isin(["positions", "batch row", "vocabulary"])
+            (different["metric"] == first["metric"])
+            & different["facet"].isin(["positions", "request", "batch row", "vocabulary"])
         ]
         peak = local.loc[local["ratio"].idxmax()] if len(local) else first
         there = f", and {figure(peak['ratio'])} times {peak['slice']}" if peak["ratio"] > 1.5 * first["ratio"] else ""

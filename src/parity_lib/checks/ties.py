@@ -84,4 +84,6 @@ def forks(evidence: Evidence, block: Block, table: pd.DataFrame, ties: Ties) -> 
 
 def text_before(evidence: Evidence, item: Item, step: int) -> str:
     lead = [item.lead_text] if item.lead else []
-    return "".join([*evidence.inputs.cases[item.case].pieces, *lead, *item.pieces[:step]][-CONTEXT_TOKENS:])
+    return "".join(
+        [*evidence.inputs.cases[item.case].pieces[: item.kept], *lead, *item.pieces[:step]][-CONTEXT_TOKENS:]
+    )

@@ -12,16 +12,18 @@ from parity_lib.collect.provenance import spell
 from parity_lib.collect.record import Leftovers
 from parity_lib.collect.recorded import rung_from_recordings
 from parity_lib.collect.reference import Reference
+from parity_lib.collect.states import pair_with_recomputed, with_floor
 from parity_lib.engines.base import Misfit, Weights
 from parity_lib.errors import ParityError
 from parity_lib.evidence.floor import float32_floor
 from parity_lib.evidence.inputs import Inputs
+from parity_lib.evidence.receipt_files import load_receipts
 from parity_lib.evidence.records import SCORING, Block, Evidence, Mode, Recording, Run, Rung, Section, Whose
 from parity_lib.evidence.scores import Scores
 from parity_lib.evidence.trace import Errors, Trace, estimate
 from parity_lib.precision import coarser
 from parity_lib.progress import track
-from parity_lib.settings import Settings
+from parity_lib.settings import CACHING, Settings
 
 
 def measure(recording: Recording, inputs: Inputs, settings: Settings) -> Evidence:
@@ -31,6 +33,8 @@ def measure(recording: Recording, inputs: Inputs, settings: Settings) -> Evidenc
     notes = list(recording.notes)
     parameters = settings.public() | recording.parameters
     parameters["speculative"] |= settings.speculative
+    parameters |= {"caching": True, "baseline": settings.public()["baseline"]} if settings.caching else {}
+    parameters = {name: value for name, value in parameters.items() if parameters["caching"] or name not in CACHING}
     if recorded := recording_of(settings, "reference"):
         side, words = recorded.side, recorded.words
         parameters |= {"model": side.model, "limit": recorded.parameters["limit"]}
@@ -60,6 +64,7 @@ def measure(recording: Recording, inputs: Inputs, settings: Settings) -> Evidenc
         other_stop_ids=None if set(stop_ids) == set(inputs.stop_ids) else (inputs.stop_ids, stop_ids),
         other_temperatures=_other_temperatures(recording, inputs),
         rungs=rungs,
+        baseline=None if settings.baseline is None else load_receipts(settings.baseline),
         words=recording.words | words,
         notes=list(dict.fromkeys(notes)),
     )
@@ -136,7 +141,10 @@ class _Measurement:
             for block in blocks:
                 if block.mode in ("alone", "batch"):
                     block.stock_items, block.own_plain = plain.items, True
-        if whose == "original":
+        if run.reuse is not None:
+            run = run.model_copy(update={"reuse": with_floor(run.reuse, reference, run.precision)})
+            pair_with_recomputed(blocks, run)
+        elif whose == "original":
             self._decode_stock(blocks)
         return run.rung(blocks, weights=whose, altered=self.altered, exact=self.leftovers is not None)
 

@@ -10,6 +10,7 @@ from parity_lib.engines.host import open_session
 from parity_lib.engines.spec import MODULES, TORCH, parse_engine, require_extra
 from parity_lib.errors import ParityError
 from parity_lib.evidence.inputs import Inputs
+from parity_lib.evidence.receipt_files import load_receipts
 from parity_lib.evidence.records import Recording
 from parity_lib.evidence.storage import load_recording
 from parity_lib.settings import DRAFTS, Settings
@@ -41,6 +42,10 @@ def drafting_of(settings: Settings) -> Drafting | None:
 
 def choose_workload(settings: Settings) -> Workload:
     """The workload that the settings name or, if either side is a recording, the one that it ran."""
+    if settings.baseline is not None:
+        if not settings.caching:
+            raise ParityError('"baseline" pins the receipts of a cache; set caching to true')
+        load_receipts(settings.baseline)  # a damaged file is refused before any model loads
     candidate, reference = recording_of(settings, "candidate"), recording_of(settings, "reference")
     if candidate and reference and candidate.workload.fingerprint != reference.workload.fingerprint:
         raise ParityError(
@@ -52,7 +57,8 @@ def choose_workload(settings: Settings) -> Workload:
     workload = load_workload(settings.workload, settings.limit, settings.seed)
     if settings.cross is None:
         return workload
-    require_extra("torch")
+    if importlib.util.find_spec("transformers") is None:
+        require_extra("torch")
     return with_crossing(workload, checkpoint_of(settings, "reference"), settings)
 
 

@@ -49,7 +49,7 @@ def spell(
     if inputs.task in ("classifier", "decision"):
         return dict(enumerate(inputs.classes))
     likeliest = sorted({int(token) for trace in traces if trace is not None for token in trace.top_ids[:, 0]})
-    texts = [(inputs.cases[item.case].ids[-1:], item.lead + item.tokens) for item in items]
+    texts = [(inputs.cases[item.case].ids[: item.kept][-1:], item.lead + item.tokens) for item in items]
     texts += [([], [token]) for token in likeliest]
     with open_session(TORCH, "model") as session:
         spelt = session.spell(checkpoint, texts)

@@ -12,6 +12,7 @@ from parity_lib.collect.draws import drafter_path
 from parity_lib.collect.passes import batches, decode_all, greedy, score_all, scoring_modes
 from parity_lib.collect.prepare import checkpoint_of, drafting_of, recording_of
 from parity_lib.collect.provenance import describe_side, spell
+from parity_lib.collect.reuse import Trial
 from parity_lib.engines.base import REORDERINGS, Load, Reordering, Weights
 from parity_lib.engines.checkpoint import Checkpoint
 from parity_lib.engines.host import open_session
@@ -25,10 +26,10 @@ from parity_lib.precision import PRECISIONS, Precision, coarsest
 from parity_lib.privacy import scrub
 from parity_lib.progress import track
 from parity_lib.sampling import Sampling
-from parity_lib.settings import DRAFTING, SAMPLING, Settings
+from parity_lib.settings import CACHING, DRAFTING, SAMPLING, Settings
 from parity_lib.workloads import Workload
 
-RECORDED = ("workload", "limit", "seed", "dtype", "max_tokens", *SAMPLING, *DRAFTING)
+RECORDED = ("workload", "limit", "seed", "dtype", "max_tokens", *SAMPLING, *DRAFTING, *CACHING)
 COPIES_OF_LOGITS = 4
 """On disk at once, at most: the candidate's and the reference's, at two precisions."""
 
@@ -83,8 +84,9 @@ class _Recorder:
         self.engine, self.checkpoint, self.inputs, self.settings = engine, checkpoint, inputs, settings
         self.portable, self.drafting = portable, drafting_of(settings)
         self.notes: list[str] = []
+        self.trial: Trial | None = None
         rows = sum(1 if inputs.classes else len(case.ids) - case.start for case in inputs.cases) * (not portable)
-        passes = 3 if settings.speculates else 2
+        passes = 8 if settings.caching else 3 if settings.speculates else 2
         rows += sum(passes * (case.max_tokens or settings.max_tokens) for case in inputs.cases if case.decode)
         rows += 3 * settings.samples // 2 if settings.temperature else 0  # the drafter's logits are the extra half
         self.leftovers = Leftovers(Scratch(needs=COPIES_OF_LOGITS * 4 * rows * inputs.width))
@@ -100,10 +102,11 @@ class _Recorder:
         folder, label = self.leftovers.folder(asked), f"candidate in {asked}"
         folder.mkdir()
         counts = [session.kernel_calls()]
-        sections = []
+        sections, self.trial = [], None
         # Where parity drives the speculation, each step shows its logits, and a forward pass would add little.
         lossy = loaded.quantized or self.settings.budget is not None
         steps_suffice = self.settings.speculative and loaded.speculation is not None and not lossy
+        steps_suffice |= self.settings.caching and self.engine.kind != "function" and not lossy
         decodes = loaded.generates and bool(batches(self.inputs, "alone"))
         for mode in scoring_modes(self.inputs) if loaded.scores and not (decodes and steps_suffice) else ():
             sections.append(score_all(session, self.inputs, folder, label, not self.portable, mode))
@@ -120,7 +123,7 @@ class _Recorder:
         if lossy and not self.portable and (fingerprint := session.export_weights(folder / "weights")):
             self.leftovers.weights[asked] = Weights(folder / "weights", fingerprint=fingerprint)
         found = _found_precision(loaded)
-        return Run(
+        run = Run(
             asked=asked,
             # Float32 parameters and outputs do not rule out 16-bit arithmetic between them; the climb will tell.
             precision=asked if found in (None, "float32") else found,
@@ -129,17 +132,27 @@ class _Recorder:
             sections=sections,
             kernels=session.kernel_use(calls),
         )
+        if trial := self.trial:
+            session.unload()
+            trial.finish(run, self.open(asked))
+        return run
 
     def _decode(self, session: Session, loaded: Loaded, asked: Precision, label: str) -> Iterator[Section | None]:
         settings, inputs, loops, folder = self.settings, self.inputs, loaded.speculation, self.leftovers.folder(asked)
         sampling = greedy(inputs, settings.max_tokens, settings.seed, settings.depth if settings.speculates else 0)
         sampling = replace(sampling, order=loaded.order)
-        yield (alone := decode_all(session, inputs, "alone", sampling, folder, label))
-        if batches(inputs, "batch") and (loops is None or loops.batch):
-            yield decode_all(session, inputs, "batch", sampling, folder, label)
-        if settings.speculates:
-            yield decode_plain(session, inputs, alone, sampling, folder, label)
-        yield decode_stops(session, inputs, alone, sampling, folder, label)
+        if settings.caching:
+            request = Load(self.engine, self.checkpoint, asked, settings.device)
+            trial = Trial(request, inputs, settings, folder, self.notes)
+            trial.serve(session, loaded)
+            self.trial = trial
+        else:
+            yield (alone := decode_all(session, inputs, "alone", sampling, folder, label))
+            if batches(inputs, "batch") and (loops is None or loops.batch):
+                yield decode_all(session, inputs, "batch", sampling, folder, label)
+            if settings.speculates:
+                yield decode_plain(session, inputs, alone, sampling, folder, label)
+            yield decode_stops(session, inputs, alone, sampling, folder, label)
         if settings.temperature:
             top_k = settings.top_k if settings.top_k < inputs.width else 0
             sampling = replace(

@@ -87,6 +87,10 @@ class Runner:
     driven: Any = None
     """The transformers or mlx-lm model, where `generate` is that library's decoding and not the user's own."""
     framework: str = ""
+    store: Any = None
+    """What keeps state between requests: it has `generate`, and may have `forget`, `save` and `restore`."""
+    function: Callable[..., Any] | None = None
+    """The user's function that made it."""
     order: tuple[str, ...] = ORDER
     """In which its sampler applies the temperature and the filters."""
     draft_logits: Callable[[list[int]], Any] | None = None

@@ -24,7 +24,7 @@ def load(request: Load) -> Runner:
     returned = function(model, request.dtype) if takes_dtype else function(model)
     thing, tokenizer = returned if isinstance(returned, tuple) and len(returned) == 2 else (returned, None)
     runner = _adopt(thing, request.engine.name)
-    runner.takes_dtype = takes_dtype
+    runner.takes_dtype, runner.function = takes_dtype, function
     runner.tokenizer = tokenizer if tokenizer is not None else getattr(thing, "tokenizer", None)
     if not hasattr(runner.tokenizer, "apply_chat_template"):
         runner.tokenizer = None
@@ -108,6 +108,7 @@ def _adopt(thing: Any, name: str) -> Runner:
     if is_transformers and engine is not None:
         stock = engine.adopt(thing)
         runner.generate, runner.driven, runner.framework = stock.generate, stock.driven, stock.framework
+    runner.store = thing if "generate" in offered else None
     runner.order = _order(thing, name)
     runner.draft_logits = getattr(thing, "draft_logits", None) or _likely_drafter(held)
     return runner

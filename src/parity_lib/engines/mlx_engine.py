@@ -27,12 +27,12 @@ def load(request: Load) -> Runner:
     checkpoint = request.checkpoint
     if checkpoint.task != "causal":
         raise ParityError(f'mlx-lm runs causal language models, and "{checkpoint.name}" is not one')
-    _use_device(request.device)
+    use_device(request.device)
     model, config = utils.load_model(checkpoint.folder, trust_remote_code=checkpoint.trust_remote_code)
     if request.engine.bits:
         _quantize(model, config, request.engine.bits, checkpoint.name)
     # Cast after quantizing, so that every precision has the same integer weights.
-    _cast(model, getattr(mx, request.dtype))
+    cast(model, getattr(mx, request.dtype))
     mx.eval(model.parameters())
     runner = adopt(model)
     if checkpoint.has_tokenizer:
@@ -40,15 +40,15 @@ def load(request: Load) -> Runner:
     return runner
 
 
-def _cast(model: Any, dtype: Any) -> None:
+def cast(model: Any, dtype: Any) -> None:
     """As mlx-lm's converter does it: a model may keep some tensors in float32."""
     narrows = getattr(model, "cast_predicate", lambda _: True)
 
-    def cast(name: str, array: Any) -> Any:
+    def narrowed(name: str, array: Any) -> Any:
         wanted = mx.issubdtype(array.dtype, mx.floating) and (dtype == mx.float32 or narrows(name))
         return array.astype(dtype) if wanted else array
 
-    model.update(tree_map_with_path(cast, model.parameters()))
+    model.update(tree_map_with_path(narrowed, model.parameters()))
 
 
 def working_devices() -> list[str]:
@@ -67,7 +67,7 @@ def _device_name(device: Any) -> str:
     return f"{processor()}, {mlx_blas()}" if device == mx.cpu else str(mx.device_info()["device_name"])
 
 
-def _use_device(name: str) -> None:
+def use_device(name: str) -> None:
     if name == "cpu":
         mx.set_default_device(mx.cpu)
     elif name != "auto" and not mx.is_available(mx.gpu):
@@ -134,7 +134,7 @@ def _widen(array: Any) -> Any:
     return array.astype(mx.float32) if array is not None and mx.issubdtype(array.dtype, mx.floating) else array
 
 
-def _keeper(steps: list[Any]) -> Callable[[Any, Any], Any]:
+def keeper(steps: list[Any]) -> Callable[[Any, Any], Any]:
     """A logits processor that changes nothing. mlx-lm's log-probabilities are too coarse: it normalises in 16 bits."""
 
     def keep(_tokens: Any, logits: Any) -> Any:
@@ -162,7 +162,7 @@ def generate(
 def _generate_alone(model: Any, prompt: list[int], sampling: Sampling, processors: Sequence[Any]) -> Generation:
     tokens: list[int] = []
     steps: list[Any] = []
-    options = {"sampler": seeded_sampler(sampling), "logits_processors": [_keeper(steps), *processors]}
+    options = {"sampler": seeded_sampler(sampling), "logits_processors": [keeper(steps), *processors]}
     for token, _ in generate_step(mx.array(prompt), model, max_tokens=sampling.max_tokens, **options):
         tokens.append(token)
         if token in sampling.stop_ids:
@@ -177,7 +177,7 @@ def _generate_batch(
     stops = [[token] for token in sampling.stop_ids]
     options = {"max_tokens": sampling.max_tokens, "stop_tokens": stops, "sampler": seeded_sampler(sampling)}
     with contextlib.closing(BatchGenerator(model, **options)) as batch:
-        chains = [[_keeper(kept), *processors[row : row + 1]] for row, kept in enumerate(steps)]
+        chains = [[keeper(kept), *processors[row : row + 1]] for row, kept in enumerate(steps)]
         rows = batch.insert(prompts, logits_processors=chains)
         tokens: dict[int, list[int]] = {row: [] for row in rows}
         while responses := batch.next_generated():

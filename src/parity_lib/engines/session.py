@@ -6,7 +6,7 @@ import sys
 import time
 from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -113,6 +113,12 @@ class Session:
             drafting.attach(self.runner, request, inputs.width)
         self.inputs, self.checkpoint = inputs, request.checkpoint
         return self._describe(request)
+
+    def switch(self, request: Load) -> None:
+        """Call the user's function again without running its file again, so that its globals live on."""
+        assert self.runner.function is not None
+        engine = replace(request.engine, function=self.runner.function)
+        self.load(replace(request, engine=engine), self.inputs)
 
     def _describe(self, request: Load) -> Loaded:
         runner, source = self.runner, custom.source_file(request.engine)
@@ -284,7 +290,7 @@ class Session:
         )
         end = min(stop, sampling.max_tokens)
         return Item(
-            **asked.model_dump(include={"case", "number", "lead", "stop"}),
+            **asked.model_dump(include={"case", "number", "kept", "request", "lead", "stop"}),
             row=row,
             cycles=_cycles(getattr(generation, "cycles", None)),
             tokens=chosen[:end],

@@ -15,12 +15,14 @@ ATTENTIONS = ("eager", "sdpa", "flex_attention", "flash_attention_2", "flash_att
 OPTIONS = {
     "torch": (*ATTENTIONS, "compile"),
     "mlx": ("4bit", "8bit"),
+    "mtplx": (),
     "tilelang": (),
     "laya": ("tilelang", "compile", "onnx"),
 }
 MODULES = {
     "torch": ("torch", "transformers"),
     "mlx": ("mlx", "mlx_lm", "transformers"),
+    "mtplx": ("mtplx", "mlx", "mlx_lm", "transformers"),
     "tilelang": ("tilelang", "torch", "transformers"),
     "laya": ("laya", "torch", "transformers"),
 }
@@ -100,6 +102,11 @@ def _function(engine: str) -> EngineSpec:
 def require_extra(extra: str) -> None:
     """Stop with the install command unless the libraries of this engine are there."""
     missing = [module for module in (MODULES | TECHNIQUES)[extra] if importlib.util.find_spec(module) is None]
+    if missing and extra == "mtplx":
+        raise ParityError(
+            "the mtplx engine needs an environment of its own; make one with pip install '.[mtplx]' in a checkout of "
+            "parity, run parity record mtplx there, and give the recording as candidate (docs/cache.md)"
+        )
     if missing:
         raise ParityError(
             f"the {extra} engine needs {' and '.join(missing)}; in a checkout of parity, run: pip install '.[{extra}]'"

@@ -9,16 +9,21 @@ from parity_lib.evidence.draws import Draws
 from parity_lib.evidence.inputs import Inputs
 from parity_lib.evidence.kernels import Invariance, KernelTrial, KernelUse
 from parity_lib.evidence.masks import Masks
+from parity_lib.evidence.receipts import Baseline, Reuse
 from parity_lib.evidence.trace import ANY_STOP, Errors, Span, Trace
 from parity_lib.precision import Precision
 from parity_lib.sampling import Sampling
 from parity_lib.thresholds import Thresholds
 from parity_lib.workloads import Workload
 
-Mode = Literal["forward", "action", "alone", "batch", "plain", "stop", "sampled"]
+Mode = Literal[
+    "forward", "action", "alone", "batch", "plain", "stop", "sampled", "warm", "cold", "seeded", "restored", "switched"
+]
 SCORING: tuple[Mode, ...] = ("forward", "action")
 """The passes that score the workload as it is, the second through a decision model's action head. Others decode."""
-PROBES: tuple[Mode, ...] = ("stop", "sampled")
+REUSING: tuple[Mode, ...] = ("warm", "cold", "seeded", "restored", "switched")
+"""The requests that are sent to a cache. The first kind must show equivalence, and any can show a fault."""
+PROBES: tuple[Mode, ...] = ("stop", "sampled", *REUSING[1:])
 """The passes whose tokens no other path is expected to repeat."""
 Whose = Literal["original", "rounded", "candidate", "unknown"]
 
@@ -41,6 +46,10 @@ class Item(BaseModel):
     cycles: list[tuple[int, int]] | None = None
     number: int | None = None
     """Its place in a sample, which draws from a case many times."""
+    request: str = ""
+    """What it asks of a cache."""
+    kept: int | None = None
+    """How many of the case's tokens begin the prompt, if not all."""
     lead: list[int] = []
     """Tokens that were added to the prompt."""
     lead_text: str = ""
@@ -57,7 +66,7 @@ class Item(BaseModel):
         return sum(drafted for drafted, _ in self.cycles or [])
 
     def prompt(self, inputs: Inputs) -> list[int]:
-        return inputs.cases[self.case].ids + self.lead
+        return inputs.cases[self.case].ids[: self.kept] + self.lead
 
     @property
     def targets(self) -> list[int]:
@@ -96,13 +105,14 @@ class Run(BaseModel):
     quantized: bool = False
     sections: list[Section]
     kernels: KernelUse | None = None
+    reuse: Reuse | None = None
 
     def section(self, mode: Mode) -> Section | None:
         return next((section for section in self.sections if section.mode == mode), None)
 
     def rung(self, blocks: list["Block"], **more: Any) -> "Rung":
         shared = self.model_dump(include={"asked", "precision", "presumed", "outputs", "kernels"})
-        return Rung(**shared, blocks=blocks, **more)
+        return Rung(**shared, blocks=blocks, reuse=self.reuse, **more)
 
 
 class Side(BaseModel):
@@ -152,8 +162,13 @@ class Recording(BaseModel):
     def __repr__(self) -> str:
         modes = {"forward": "scored", "alone": "decoded alone", "batch": "decoded in batches"}
         modes |= {"plain": "decoded without drafts", "stop": "given a stop token inside a block", "sampled": "sampled"}
+        modes |= {"warm": "served warm", "cold": "served cold", "seeded": "sampled for receipts"}
+        modes |= {"restored": "restored from disk", "switched": "served after other weights"}
         sections = [section for section in self.runs[0].sections if section.mode != "action"]
-        passes = ", ".join(f"{len(section.items)} cases {modes[section.mode]}" for section in sections)
+        passes = ", ".join(
+            f"{len(section.items)} {'requests' if section.mode in REUSING else 'cases'} {modes[section.mode]}"
+            for section in sections
+        )
         return f"{self.side.engine} in {' and '.join(run.precision for run in self.runs)}: {passes}"
 
 
@@ -196,6 +211,7 @@ class Rung(BaseModel):
     """False where errors were estimated from traces."""
     blocks: list[Block]
     kernels: KernelUse | None = None
+    reuse: Reuse | None = None
 
     def block(self, mode: Mode) -> Block | None:
         return next((block for block in self.blocks if block.mode == mode), None)
@@ -239,6 +255,7 @@ class Evidence(BaseModel):
     words: dict[int, str]
     notes: list[str]
     timings: list[Timing] = []
+    baseline: Baseline | None = None
     trials: list[KernelTrial] = []
     invariance: list[Invariance] = []
     masks: Masks | None = None

@@ -144,7 +144,7 @@ def summarize(logits: Array, span: Span, router_margin: Array | None = None) -> 
 def _summarize_rows(logits: Array) -> dict[str, Array]:
     shifted, usable = _shift(logits)
     rows, width = np.arange(len(logits)), logits.shape[1]
-    signs, edges = _signs(width), _edges(width, BUCKETS, narrow=width)
+    signs, edges = fixed_signs(width), _edges(width, BUCKETS, narrow=width)
     centred = shifted - shifted.mean(axis=1, keepdims=True)
     centred *= signs
     sketch = np.add.reduceat(centred, edges[:-1], axis=1) / np.sqrt(np.diff(edges))
@@ -236,7 +236,7 @@ def _edges(width: int, parts: int, narrow: int) -> Array:
 
 
 @cache
-def _signs(width: int) -> Array:
+def fixed_signs(width: int) -> Array:
     """From a hash and not from numpy's generators, whose streams may change: recordings must compare for ever."""
     bits = np.unpackbits(np.frombuffer(hashlib.shake_128(b"parity sketch 1").digest(width // 8 + 1), np.uint8))
     return 1.0 - 2.0 * bits[:width]

@@ -23,9 +23,10 @@ HTML_FILE = "report.html"
 RENDERED = (NOTEBOOK_FILE, HTML_FILE)
 ANSWERS_FILE = "evidence/answers.json"
 LAYA_FILE = "evidence/laya.json"
+RECEIPTS_FILE = "evidence/receipts.jsonl"
 OWN_FILES = {
     VERDICT_FILE: (
-        NOTEBOOK_FILE, HTML_FILE, ANSWERS_FILE, LAYA_FILE,
+        NOTEBOOK_FILE, HTML_FILE, ANSWERS_FILE, LAYA_FILE, RECEIPTS_FILE,
         "evidence/evidence.json", "evidence/arrays.safetensors", "evidence/timings.json",
     ),
     "recording.json": ("arrays.safetensors",),
@@ -37,6 +38,8 @@ COMPLETE = "complete"
 
 
 def result_files(result: "Result") -> dict[str, bytes]:
+    from parity_lib.checks.reuse import own_receipts
+    from parity_lib.evidence.receipt_files import receipts_file
     from parity_lib.evidence.storage import evidence_files
     from parity_lib.report.laya_json import laya_json
 
@@ -45,6 +48,8 @@ def result_files(result: "Result") -> dict[str, bytes]:
     files[ANSWERS_FILE] = answers.to_json(orient="records", double_precision=15).encode()
     if result.evidence.inputs.task == "decision" and result.rungs:
         files[LAYA_FILE] = laya_json(result)
+    if receipts := own_receipts(result.evidence, result.rungs):
+        files[RECEIPTS_FILE] = receipts_file(receipts)
     digests = {name: None if "timings" in name else hashlib.sha256(data).hexdigest() for name, data in files.items()}
     return files | {VERDICT_FILE: verdict_file(result.to_dict(), digests)}
 

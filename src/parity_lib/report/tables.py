@@ -9,7 +9,7 @@ from parity_lib.checks.result import Result
 from parity_lib.checks.verdicts import count
 from parity_lib.evidence.records import Side
 from parity_lib.report.pages import MOST_ROWS, Table
-from parity_lib.settings import DRAFTING, SAMPLING
+from parity_lib.settings import CACHING, DRAFTING, SAMPLING
 
 SHOWN_DIGITS = 16
 MOST_COLUMNS = 12
@@ -46,6 +46,9 @@ def provenance(result: Result) -> Table:
 def parameters(result: Result) -> Table:
     given = result.evidence.parameters
     unused = [*(() if given.get("temperature") else SAMPLING), *(() if speculates(result.evidence) else DRAFTING)]
+    if given.get("caching"):
+        unused = [name for name in unused if name not in ("top_k", "top_p")]
+    unused += ["caching"] if given.get("caching") else CACHING
     shown = {
         name: str(value)
         for name, value in result.evidence.parameters.items()

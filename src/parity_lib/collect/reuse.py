@@ -1,0 +1,248 @@
+"""The requests that put a cache to the test. Each answer is judged against the reference, which has no cache."""
+
+import secrets
+import shutil
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, replace
+from itertools import chain, cycle, islice
+from pathlib import Path
+
+from parity_lib.collect.altered import alter
+from parity_lib.collect.passes import batches, greedy
+from parity_lib.collect.requests import Client
+from parity_lib.engines import reuse
+from parity_lib.engines.base import Load
+from parity_lib.engines.checkpoint import Checkpoint
+from parity_lib.engines.session import Loaded, Session
+from parity_lib.errors import EngineError, ParityError
+from parity_lib.evidence.inputs import Inputs
+from parity_lib.evidence.receipt_files import load_receipts
+from parity_lib.evidence.receipts import Receipt, Reuse, State
+from parity_lib.evidence.records import Item, Mode, Run
+from parity_lib.privacy import scrub
+from parity_lib.progress import track
+from parity_lib.sampling import Sampling
+from parity_lib.settings import Settings
+
+SUFFIX_TOKENS = 5
+STEPS_WITH_LOGITS = 3
+"""Where each step shows its logits, a fault in the state shows at once, and later steps add little."""
+UNSEEN_TOKENS = 12
+SAVED_CASES = 3
+SWITCHED_CASES = 8
+
+
+def long_text(inputs: Inputs, length: int) -> tuple[int, list[int]]:
+    """The longest case, and this many tokens: its own, and then those of the others."""
+    order = sorted(range(len(inputs.cases)), key=lambda case: -len(inputs.cases[case].ids))
+    return order[0], list(islice(cycle(chain.from_iterable(inputs.cases[case].ids for case in order)), length))
+
+
+def fits(checkpoint: Checkpoint, tokens: int) -> bool:
+    config = checkpoint.config.get("text_config", checkpoint.config)
+    return tokens <= (config.get("max_position_embeddings") or config.get("n_positions") or tokens)
+
+
+def usable_splits(checkpoint: Checkpoint, settings: Settings) -> list[int]:
+    return sorted({split for split in settings.splits if fits(checkpoint, split + SUFFIX_TOKENS + settings.max_tokens)})
+
+
+@dataclass
+class Again:
+    """A warm request that a second process is asked too."""
+
+    item: Item
+    sampling: Sampling
+    state: bool
+    saved: Path | None
+
+
+class Trial:
+    """`serve` runs in the candidate's first session, and `finish` in a second."""
+
+    def __init__(self, request: Load, inputs: Inputs, settings: Settings, folder: Path, notes: list[str]) -> None:
+        self.request, self.inputs, self.settings, self.folder, self.notes = request, inputs, settings, folder, notes
+        self.client, self.label = Client(inputs, folder), f"candidate in {request.dtype}"
+        self.cases = [case for (case,) in batches(inputs, "alone")]
+        self.full = self.brief = greedy(inputs, settings.max_tokens, settings.seed)
+        self.again: list[Again] = []
+        self.replays: list[State] = []
+        self.unseen_hit = self.keeps_answer = self.switched = False
+        for case in (inputs.cases[case] for case in self.cases):
+            if not fits(request.checkpoint, len(case.ids) + 2 * settings.max_tokens + SUFFIX_TOKENS):
+                raise ParityError(
+                    f'case "{case.id}" leaves no room in the model\'s context for two answers; shorten it, or lower '
+                    "max_tokens"
+                )
+
+    def serve(self, session: Session, loaded: Loaded) -> None:
+        self.client.use(session)
+        # No store can hold a random prompt, whatever earlier runs left in it. It starts alike, so that runs repeat.
+        unseen = [self.inputs.width - 2, *(secrets.randbelow(self.inputs.width) for _ in range(UNSEEN_TOKENS))]
+        item, cached, _ = self.client.try_out(unseen, replace(self.full, max_tokens=1, stop_ids=()))
+        self.unseen_hit = 2 * (cached or 0) > UNSEEN_TOKENS
+        if item.digest is not None:
+            self.brief = replace(self.full, max_tokens=min(self.full.max_tokens, STEPS_WITH_LOGITS))
+        self._receipts(loaded.order)
+        self.client.forget()
+        continued = {case: self._branch(case) for case in track(self.cases, f"{self.label}: cold and warm requests")}
+        for batch in batches(self.inputs, "batch") or [self.cases]:
+            asked = [self.client.item(case, continued[case], "revisited") for case in batch]
+            self._warm(asked, self.brief)
+        self._splits()
+
+    def _warm(
+        self,
+        asked: list[Item],
+        sampling: Sampling,
+        mode: Mode = "warm",
+        recompute: bool = False,
+        save: bool = False,
+        state: bool = False,
+    ) -> list[Item]:
+        saved = self.folder / f"saved-{len(self.client.requests)}" if save and "save" in self.client.offers else None
+        if saved:
+            self.client.session.apply(reuse.save, saved)
+        items = self.client.ask(mode, asked, sampling, state)
+        if recompute or self.settings.require == "identical":
+            self.again += [Again(item, sampling, state, saved) for item in items]
+        return items
+
+    def _receipts(self, order: tuple[str, ...]) -> None:
+        """Seeded sampling, cold and then warm. Pinned receipts say what to run, so that they can be compared."""
+        settings, case, pinned = self.settings, self.cases[0], self._pinned()
+        prompt = self.inputs.cases[case].ids
+        runs = [(temperature, prompt, prompt[-1], settings.max_tokens) for temperature in settings.temperatures]
+        if pinned:
+            runs = [
+                (cold.temperature, ids[: -len(cold.tokens)], warm.state.ids[len(ids)], len(cold.tokens))
+                for cold, warm in zip(pinned[::2], pinned[1::2], strict=True)
+                for ids in [cold.state.ids]
+            ]
+        top_k = settings.top_k if settings.top_k < self.inputs.width else 0
+        for temperature, prompt, joint, tokens in track(runs, f"{self.label}: receipts"):
+            sampling = Sampling(tokens, temperature, top_k, settings.top_p, settings.seed, order=order)
+            self.client.forget()
+            try:
+                (cold,) = self.client.ask("seeded", [self.client.item(case, prompt, "cold")], sampling, state=True)
+                asked = self.client.item(case, [*prompt, *cold.tokens, joint], "warm")
+                (warm,) = self._warm([asked], sampling, "seeded", recompute=True, save=True, state=True)
+            except EngineError as error:
+                self.notes.append(scrub(f"The candidate gave no receipt at temperature {temperature:g} ({error})."))
+                continue
+            self.client.requests[cold.key].temperature = self.client.requests[warm.key].temperature = temperature
+        ours = [request.state.ids for request in self.client.requests if request.state]
+        for receipt in pinned if "replay" in self.client.offers else []:
+            if receipt.state.ids not in ours:
+                self.replays.append(self.client.session.apply(reuse.replay, receipt.state.ids))
+
+    def _pinned(self) -> list[Receipt]:
+        if self.settings.baseline is None:
+            return []
+        baseline = load_receipts(self.settings.baseline)
+        pinned = baseline.at(self.request.dtype, first=False) or baseline.sets[0].receipts
+        if (largest := max(max(receipt.state.ids) for receipt in pinned)) >= self.inputs.width:
+            raise ParityError(
+                f'the receipts "{baseline.name}" have the token {largest:,}, outside the model\'s '
+                f"{self.inputs.width:,}; set model to the one that they were made with"
+            )
+        return pinned
+
+    def _suffix(self, turn: int, unlike: list[int]) -> list[int]:
+        """The end of some case, which does not start with any of these tokens."""
+        ids = self.inputs.cases[self.cases[turn % len(self.cases)]].ids[-SUFFIX_TOKENS:]
+        tokens = chain(ids, range(self.inputs.width - 1, 0, -1))
+        return [next(token for token in tokens if token not in unlike), *ids[1:]]
+
+    def _branch(self, case: int) -> list[int]:
+        """A prompt, then prompt + A, then prompt + B twice, then prompt + A with one early token changed."""
+        client, ids, turn = self.client, self.inputs.cases[case].ids, self.cases.index(case)
+        (first,) = client.ask("cold", [client.item(case, ids, "first")], self.brief)
+        continued = [*ids, *first.tokens, ids[-1]]
+        asked = client.item(case, continued, "continued")
+        (item,) = self._warm([asked], self.full, recompute=True, save=turn < SAVED_CASES)
+        self.keeps_answer = client.requests[item.key].cached == len(continued) - 1
+        branched = ids + self._suffix(turn + 1, continued[len(ids) :][:1])
+        for request in ("branched", "repeated"):
+            self._warm([client.item(case, branched, request)], self.brief)
+        edited, middle = list(continued), len(ids) // 2
+        edited[middle] = self._suffix(turn + 2, [ids[middle]])[0]
+        self._warm([client.item(case, edited, "edited")], self.brief)
+        return continued
+
+    def _splits(self) -> None:
+        """Store exactly so many tokens of one long text, and go on from there with several new ones."""
+        client, splits = self.client, usable_splits(self.request.checkpoint, self.settings)
+        if dropped := sorted(set(self.settings.splits) - set(splits)):
+            self.notes.append(f"The model's context is too short for a split at {', '.join(map(str, dropped))}.")
+        case, text = long_text(self.inputs, max(splits, default=0) + 1)
+        client.forget()
+        for turn, split in enumerate(track(splits, f"{self.label}: split points")):
+            # State that includes the answer may be recurrent, and then the answer cannot be taken out again.
+            start = text[: split - self.keeps_answer]
+            answer = client.try_out(start, replace(self.full, max_tokens=1, stop_ids=()))[0].tokens
+            prompt = (start + answer)[:split] + self._suffix(turn, [text[split], *answer])
+            asked = client.item(case, prompt, f"split at {split}")
+            self._warm([asked], self.brief, recompute=True, save=split in (splits[0], splits[-1]), state=True)
+            if split == splits[-1]:
+                self._warm([client.item(case, prompt, "repeated")], self.brief)
+
+    def finish(self, run: Run, second: AbstractContextManager[tuple[Session, Loaded]]) -> None:
+        """Recompute, restore from disk and switch weights in a new session, and add everything to the run."""
+        client = self.client
+        with second as (session, _):
+            client.use(session)
+            # With no way to empty its store, the longest prompt is cold only if it comes before those that it extends.
+            for again in track(self.again[::-1], f"{self.label}: recomputing and restoring"):
+                self._repeat(again, "cold", "recomputed")
+                if again.saved:
+                    self._repeat(again, "restored", "restored")
+            saves = "save" in client.offers
+            if session.apply(reuse.has_own_store):
+                self._switch()
+        run.sections = client.sections() + run.sections
+        run.sections.sort(key=lambda section: section.mode != "forward")
+        if run.kernels is not None:
+            run.kernels.calls |= {mode: dict(calls) for mode, calls in client.calls.items()}
+        run.reuse = Reuse(
+            requests=client.requests,
+            unseen_hit=self.unseen_hit,
+            saves=saves,
+            switched=self.switched,
+            replays=self.replays,
+        )
+
+    def _repeat(self, again: Again, mode: Mode, request: str) -> None:
+        client, original = self.client, self.client.requests[again.item.key]
+        client.forget()
+        if mode == "restored":
+            client.session.apply(reuse.restore, again.saved)
+        asked = client.item(again.item.case, again.item.prompt(self.inputs), request)
+        (item,) = client.ask(mode if original.temperature is None else "seeded", [asked], again.sampling, again.state)
+        client.requests[item.key].twin = original.number
+
+    def _switch(self) -> None:
+        """Other weights serve some prompts, and then the real ones get them again, or what follows them."""
+        client, checkpoint = self.client, self.request.checkpoint
+        altered = alter(checkpoint, self.folder / "altered" / checkpoint.folder.name)
+        if altered is None:
+            self.notes.append("A switch of weights was not checked: the checkpoint has no attention matrix to alter.")
+            return
+        # Without its first token, a prompt is one that no earlier request has left true state for.
+        prompts = {case: (ids := self.inputs.cases[case].ids)[1:] or ids for case in self.cases[:SWITCHED_CASES]}
+        try:
+            client.session.switch(replace(self.request, checkpoint=altered))
+            client.use(client.session)
+            answers = {case: client.try_out(prompt, self.brief)[0] for case, prompt in prompts.items()}
+            client.session.switch(self.request)
+            client.use(client.session)
+        except EngineError as error:
+            self.notes.append(scrub(f"A switch of weights was not checked: it could not be loaded again ({error})."))
+            return
+        finally:
+            shutil.rmtree(altered.folder)
+        for turn, (case, prompt) in enumerate(track(list(prompts.items()), f"{self.label}: after other weights")):
+            other = answers[case]
+            asked = client.item(case, prompt + (other.tokens + prompt[-1:]) * (turn % 2), "switched")
+            (item,) = client.ask("switched", [asked], self.brief)
+            self.switched |= not turn % 2 and (item.tokens, item.digest) != (other.tokens, other.digest)
