@@ -170,6 +170,13 @@ def test_a_weight_that_changes_is_packed_again(awkward):
     assert not model(tokens).logits.any()
 
 
+def test_it_runs_in_inference_mode(awkward):
+    tokens = torch.arange(5)[None]
+    with torch.inference_mode():
+        found = kernel_plants.honest(awkward, "float32")(tokens).logits
+    assert same_bits(found, kernel_plants.honest(awkward, "float32")(tokens).logits)
+
+
 @pytest.fixture(scope="module")
 def stock_ways(awkward):
     return with_invariance(awkward, plants.stock)

@@ -8,11 +8,11 @@ from functools import cache
 from typing import Any
 
 MOVES = {
-    "_local_scalar_dense", "_to_copy", "_unsafe_view", "cat", "clone", "constant_pad_nd", "copy_", "empty",
-    "empty_like", "empty_strided", "fill_", "full", "lift_fresh", "new_empty", "new_ones", "new_zeros", "ones",
-    "ones_like", "scalar_tensor", "stack", "zero_", "zeros", "zeros_like",
+    "_local_scalar_dense", "_to_copy", "_unsafe_view", "cat", "clone", "constant_pad_nd", "copy_", "detach_", "dropout",
+    "empty", "empty_like", "empty_strided", "fill_", "full", "lift_fresh", "new_empty", "new_ones", "new_zeros", "ones",
+    "ones_like", "pad", "scalar_tensor", "stack", "type_as", "zero_", "zeros", "zeros_like",
 }  # fmt: skip
-"""Operations that allocate, copy or convert, and compute nothing."""
+"""Operations that allocate, copy or convert, and compute nothing in inference."""
 
 
 def kernel_calls() -> Counter[str]:

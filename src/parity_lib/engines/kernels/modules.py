@@ -96,10 +96,16 @@ def _function(module: Any) -> str:
 
 def _linear(self: Any, input: Any) -> Any:
     weight, bias = self.weight, self.bias
-    state = (weight.data_ptr(), weight._version, None if bias is None else (bias.data_ptr(), bias._version))
-    if getattr(self, "packed_from", None) != state:
-        self.packed, self.packed_from = pack(weight, bias), state
+    state = (_state(weight), None if bias is None else _state(bias))
+    if getattr(self, "packed_for", None) != state:
+        self.packed, self.packed_for = pack(weight, bias), state
+        self.packed_from = [tensor.data for tensor in (weight, bias) if tensor is not None]  # no other gets its address
     return linear(input, self.packed)
+
+
+def _state(tensor: Any) -> tuple[int, int]:
+    """Changes when the tensor does. One that was made in inference mode keeps no count of its changes."""
+    return tensor.data_ptr(), 0 if tensor.is_inference() else tensor._version
 
 
 def _layer_norm(self: Any, input: Any) -> Any:
@@ -165,7 +171,7 @@ def _attend(
     mask, (batch, heads, queries, width) = attention_mask, query.shape
     if mask is None or mask.dtype != torch.bool or mask.shape[1] != 1:
         raise ParityError("the TileLang attention kernel takes one boolean mask for all heads, and was given none")
-    wanted = ((batch, queries, key.shape[2]), heads // key.shape[1], mask._version)
+    wanted = ((batch, queries, key.shape[2]), heads // key.shape[1], _state(mask))
     if getattr(mask, "packed_for", None) != wanted:  # the layers of one pass share their mask
         mask.packed, mask.packed_for = pack_mask(mask[:, 0].expand(wanted[0]), wanted[1]), wanted
     return attention(query, key, value, mask.packed, width**-0.5 if scaling is None else scaling), None
