@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from pathlib import Path
 
 import maskers
 import pytest
@@ -21,6 +22,8 @@ SCHEMA = {"type": "object", "required": ["city"], "properties": {"city": {"type"
 FITS = {"id": "fits", "prompt": "Parcel:", "grammar": "json"}
 FORCED = {"id": "forced", "prompt": "Count:", "regex": "[a-f]{2}"}
 PADDING = 67
+
+pytestmark = pytest.mark.filterwarnings("ignore:max_rollback_tokens", "ignore:The bitmask covers only")
 
 
 @pytest.fixture(scope="module")
@@ -133,7 +136,9 @@ def test_xgrammars_mlx_processor_has_faults_of_its_own(check):
 
 
 def test_xgrammars_transformers_processor_passes_only_on_what_it_supports(check):
-    assert trials(check(hf.LogitsProcessor)) == {"speculation", "rollback", "reuse", "padding"}
+    result = check(hf.LogitsProcessor)
+    assert trials(result) == {"speculation", "rollback", "reuse", "padding"}
+    assert noted(result, "only under padding, reuse, rollback.")
     result = check(hf.LogitsProcessor, skip="rollback, reuse, padding")
     assert result.verdict == "identical", result
     assert result.sentence.endswith("Not checked: rollback, reuse, padding.")
@@ -196,12 +201,19 @@ def test_what_the_engine_does_wrong_does_not_pass(honest, change, name, verdict)
         ("torch", {"engine": "mlx"}, "engine does not apply"),
         (lambda: None, {}, r"must take \(grammar\)"),
         (lambda grammar: 3, {}, "returned a int"),
-        (lambda grammar: lambda tokens, logits: None, {}, "returned NoneType"),
+        (lambda grammar: lambda tokens, logits: None, {}, "did not start in transformers.* returned NoneType"),
     ],
 )
 def test_bad_input_gets_one_message(check, candidate, parameters, message):
     with pytest.raises(ParityError, match=message):
         check(candidate, **parameters)
+
+
+def test_the_default_workload_has_every_kind_of_grammar_and_of_outcome():
+    result = judge(load_evidence(Path(__file__).parents[1] / "outputs" / "grammar"))
+    assert result.evidence.inputs.fingerprints["workload"] == parity_lib.load_workload("grammar").fingerprint
+    assert set(masks.grammars(result).frame["kind"]) == {"json", "schema", "regex", "ebnf"}
+    assert {"left alone", "forced at step 0"} <= set(masks.outputs(result).frame["outcome"])
 
 
 def test_the_notebook_reports_a_users_file(model, tmp_path):

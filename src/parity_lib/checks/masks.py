@@ -211,6 +211,12 @@ def _check_active(masks: Masks) -> Check:
 
 def _notes(evidence: Evidence, masks: Masks) -> list[str]:
     notes = [f"Not checked, as skip asks: {', '.join(OPTIONAL[name])}." for name in evidence.parameters["skip"]]
+    faulty = {track.trial for track in masks.tracks if wrong_calls(track) or track.failure}
+    optional = [name for name, trials in OPTIONAL.items() if faulty & set(trials)]
+    if optional and faulty <= {trial for name in optional for trial in OPTIONAL[name]}:
+        notes.append(
+            f"The allowed sets failed only under {', '.join(optional)}. If you never need that, name it in skip."
+        )
     if not evidence.parameters["draft"]:
         notes.append("The engine's own speculative decoding was not checked: draft is none.")
 

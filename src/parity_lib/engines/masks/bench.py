@@ -119,9 +119,14 @@ class Bench:
         except Exception as error:
             own = isinstance(error, ProcessorError)
             cause = error.__cause__ if own and error.__cause__ else error
-            if not self.has_worked and not any(row.calls for row in rows):
-                raise cause from None
             message = " ".join(f"{type(cause).__name__}: {cause}".split()).removesuffix(":")
+            if not self.has_worked and not any(row.calls for row in rows):
+                if not own:
+                    raise
+                message = (
+                    f"the processor did not start in {self.driver.NAME}, where the parameter engine put it: {message}"
+                )
+                raise RuntimeError(message).with_traceback(cause.__traceback__) from None
             rows[0].failure = Failure(of="processor" if own else "engine", message=message)
         self.has_worked = True
 
