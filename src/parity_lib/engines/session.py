@@ -1,5 +1,6 @@
 """One loaded model, and the jobs that are run on it. Logits go to disk; only small results come back."""
 
+import atexit
 import gc
 import importlib
 import sys
@@ -76,6 +77,8 @@ def _cycles(given: Any) -> list[tuple[int, int]] | None:
 class Session:
     def __init__(self, owns_process: bool) -> None:
         self.owns_process = owns_process
+        if owns_process:
+            atexit.register(gc.unfreeze)  # or Triton, which torch imports where it can, lists its objects as leaked
         self.runner = Runner()
         self.inputs: Inputs
         self.checkpoint: Checkpoint
