@@ -1,11 +1,13 @@
 """Grammar reports: honest processors pass, and each kind of fault is caught in the trial that is about it."""
 
+import gc
 import json
 import subprocess
 import sys
 from pathlib import Path
 
 import maskers
+import mlx_lm
 import pytest
 import tiny
 import torch
@@ -46,7 +48,9 @@ def check(model, tmp_path_factory):
             **{"model": model, "workload": path, "max_tokens": 24} | more, candidate=candidate
         )
 
-    return run
+    gc.freeze()  # each run ends with a collection, which would walk all of the libraries again
+    yield run
+    gc.unfreeze()
 
 
 @pytest.fixture(scope="module")
@@ -145,6 +149,14 @@ def test_xgrammars_transformers_processor_passes_only_on_what_it_supports(check)
     assert noted(result, "different grammars")
 
 
+def test_the_public_processor_serves_mlx_lms_generate_twice(model):
+    llama, words = mlx_lm.load(model)
+    processor = parity_lib.GrammarProcessor(parity_lib.compile_grammar(SCHEMA, words))
+    outputs = [mlx_lm.generate(llama, words, "Parcel:", logits_processors=[processor]) for _ in range(2)]
+    assert outputs == [RECORD] * 2
+    assert mlx_lm.generate(llama, words, "Count:", max_tokens=3, logits_processors=[processor]).startswith("{")
+
+
 def test_a_function_that_loads_a_model_gets_our_processor(check):
     result = check(lambda model, dtype: transformers.AutoModelForCausalLM.from_pretrained(model, dtype=dtype))
     assert result.sentence.startswith("parity's GrammarProcessor in transformers") and result.passed
@@ -201,7 +213,11 @@ def test_what_the_engine_does_wrong_does_not_pass(honest, change, name, verdict)
         ("torch", {"engine": "mlx"}, "engine does not apply"),
         (lambda: None, {}, r"must take \(grammar\)"),
         (lambda grammar: 3, {}, "returned a int"),
-        (lambda grammar: lambda tokens, logits: None, {}, "did not start in transformers.* returned NoneType"),
+        (
+            lambda grammar: lambda tokens, logits: None,
+            {"engine": "torch"},
+            "did not start in transformers.* returned NoneType",
+        ),
     ],
 )
 def test_bad_input_gets_one_message(check, candidate, parameters, message):
