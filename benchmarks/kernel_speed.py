@@ -1,6 +1,6 @@
 """Time the tilelang engine beside torch, in float32 arithmetic, and hold it to its targets on one thread.
 
-Usage: python benchmarks/kernels.py [--model MODEL] [--device DEVICE] [--turns N]
+Usage: python benchmarks/kernel_speed.py [--model MODEL] [--device DEVICE] [--turns N]
 All paths take turns in one process. A figure is the median over the turns of a ratio within one turn.
 """
 
