@@ -49,9 +49,18 @@ class StaleSuffix(OneSlot):
         pass
 
 
-class CropsOneTooMany(OneSlot):
+class SkipsWhatItHolds(OneSlot):
+    """Feeds the tokens past the length of its cache, whatever that holds, and raises if there are none."""
+
+    def reusable(self, prompt):
+        return len(self.ids) if super().reusable(prompt) > 3 else 0
+
+
+class RaisesWhenLong(OneSlot):
     def crop(self, shared):
-        super().crop(min(shared, self.cache.get_seq_length()) - (shared < len(self.ids)))
+        if shared > 60:
+            raise IndexError("no such block")
+        super().crop(shared)
 
 
 class ComparesTheEndsOnly(OneSlot):
@@ -63,11 +72,6 @@ class ComparesTheEndsOnly(OneSlot):
 class NeverRestores(OneSlot):
     def reusable(self, prompt):
         return 0
-
-
-class ColdWhenLong(OneSlot):
-    def reusable(self, prompt):
-        return super().reusable(prompt) if len(prompt) < 200 else 0
 
 
 class ClaimsHits(NeverRestores):

@@ -72,13 +72,22 @@ def test_tokens_and_a_count_are_enough(serve):
     ("fault", "name", "words", "more"),
     [
         (stores.StaleSuffix, WARM, "are defects", {}),
+        (stores.SkipsWhatItHolds, WARM, "are defects", {}),
         (stores.ComparesTheEndsOnly, WARM, "are defects", {}),
         (stores.SeedsOnlyWhenCold, RECEIPTS, "gave other tokens", {"max_tokens": 6}),
         (keyed(lambda model, dtype: dtype), SWITCH, "times the floor", {}),
         (with_store(stores.SavesIn16Bits), STATE, "restored: .* beyond rounding is layer 1, array 1", {}),
         (with_store(stores.CorruptAt256), STATE, "split at 256 .* layer 1, array 1", {"splits": [255, 256, 257]}),
     ],
-    ids=["stale suffix", "key skips the middle", "seed", "key without weights", "lossy save", "one split"],
+    ids=[
+        "stale suffix",
+        "stale and raising",
+        "key skips the middle",
+        "seed",
+        "key without weights",
+        "lossy save",
+        "one split",
+    ],
 )
 def test_a_fault_is_different(serve, fault, name, words, more):
     result = serve(fault, **more)
@@ -91,6 +100,11 @@ def test_a_silent_cold_fallback_never_passes(serve):
     result = serve(stores.NeverRestores)
     assert (result.verdict, verdicts(result)[WARM]) == ("inconclusive", "equivalent")
     assert "falls back to a cold run" in result.sentence
+
+
+def test_a_request_that_raises_is_no_pass(serve):
+    result = serve(stores.RaisesWhenLong, max_tokens=6)
+    assert result.verdict == "inconclusive" and "IndexError: no such block" in reason(result, HITS)
 
 
 def test_a_count_that_cannot_be_true_proves_nothing(serve):

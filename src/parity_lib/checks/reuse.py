@@ -93,6 +93,8 @@ class ReuseAnalysis:
         ]
 
     def hits(self, passing: Verdict) -> Finding:
+        if failures := self.reuse.failures:
+            return "inconclusive", f"it raised on {count(len(failures), 'request')}, first with ({failures[0]})"
         if all(each.request.cached is None for each in self.served):
             return "inconclusive", "nothing says that state was reused; return cached_tokens in each Generation"
         if not any(each.cached for each in self.served):

@@ -2,7 +2,8 @@
 
 import secrets
 import shutil
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, replace
 from itertools import chain, cycle, islice
 from pathlib import Path
@@ -67,11 +68,12 @@ class Trial:
         self.full = self.brief = greedy(inputs, settings.max_tokens, settings.seed)
         self.again: list[Again] = []
         self.replays: list[State] = []
+        self.failures: list[str] = []
         self.unseen_hit = self.keeps_answer = self.switched = False
         for case in (inputs.cases[case] for case in self.cases):
-            if not fits(request.checkpoint, len(case.ids) + 2 * settings.max_tokens + SUFFIX_TOKENS):
+            if not fits(request.checkpoint, len(case.ids) + 3 * settings.max_tokens + SUFFIX_TOKENS):
                 raise ParityError(
-                    f'case "{case.id}" leaves no room in the model\'s context for two answers; shorten it, or lower '
+                    f'case "{case.id}" leaves no room in the model\'s context for three answers; shorten it, or lower '
                     "max_tokens"
                 )
 
@@ -85,11 +87,26 @@ class Trial:
             self.brief = replace(self.full, max_tokens=min(self.full.max_tokens, STEPS_WITH_LOGITS))
         self._receipts(loaded.order)
         self.client.forget()
-        continued = {case: self._branch(case) for case in track(self.cases, f"{self.label}: cold and warm requests")}
+        continued: dict[int, list[int]] = {}
+        for case in track(self.cases, f"{self.label}: cold and warm requests"):
+            with self._going_on():
+                continued[case] = self._branch(case)
         for batch in batches(self.inputs, "batch") or [self.cases]:
-            asked = [self.client.item(case, continued[case], "revisited") for case in batch]
-            self._warm(asked, self.brief)
-        self._splits()
+            if asked := [self.client.item(case, continued[case], "revisited") for case in batch if case in continued]:
+                with self._going_on():
+                    self._warm(asked, self.brief)
+        with self._going_on():
+            self._splits()
+        if not self.client.items["warm"]:
+            raise EngineError(self.failures[0])
+
+    @contextmanager
+    def _going_on(self) -> Iterator[None]:
+        """Wrong state makes some requests raise and others answer wrongly. The first must not hide the second."""
+        try:
+            yield
+        except EngineError as error:
+            self.failures.append(scrub(str(error)))
 
     def _warm(
         self,
@@ -163,6 +180,8 @@ class Trial:
         (item,) = self._warm([asked], self.full, recompute=True, save=turn < SAVED_CASES)
         self.keeps_answer = client.requests[item.key].cached == len(continued) - 1
         branched = ids + self._suffix(turn + 1, continued[len(ids) :][:1])
+        if turn % 4 == 1:  # a B that is longer than all of A, so that state left over from A fits inside it
+            branched += long_text(self.inputs, max(len(continued) + len(item.tokens) + 2 - len(branched), 0))[1]
         for request in ("branched", "repeated"):
             self._warm([client.item(case, branched, request)], self.brief)
         edited, middle = list(continued), len(ids) // 2
@@ -194,12 +213,14 @@ class Trial:
             client.use(session)
             # With no way to empty its store, the longest prompt is cold only if it comes before those that it extends.
             for again in track(self.again[::-1], f"{self.label}: recomputing and restoring"):
-                self._repeat(again, "cold", "recomputed")
-                if again.saved:
-                    self._repeat(again, "restored", "restored")
+                with self._going_on():
+                    self._repeat(again, "cold", "recomputed")
+                    if again.saved:
+                        self._repeat(again, "restored", "restored")
             saves = "save" in client.offers
             if session.apply(reuse.has_own_store):
-                self._switch()
+                with self._going_on():
+                    self._switch()
         run.sections = client.sections() + run.sections
         run.sections.sort(key=lambda section: section.mode != "forward")
         if run.kernels is not None:
@@ -210,6 +231,7 @@ class Trial:
             saves=saves,
             switched=self.switched,
             replays=self.replays,
+            failures=self.failures,
         )
 
     def _repeat(self, again: Again, mode: Mode, request: str) -> None:

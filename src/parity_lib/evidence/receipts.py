@@ -105,6 +105,8 @@ class Reuse(BaseModel):
     requests: list[Request]
     unseen_hit: bool = False
     """It claimed to reuse most of a random prompt."""
+    failures: list[str] = []
+    """What it raised, where it gave no answer."""
     saves: bool = False
     switched: bool = False
     """Other weights were loaded in between, and gave other answers."""
