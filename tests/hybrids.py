@@ -1,6 +1,7 @@
 """A tiny Qwen3.5, with a recurrent layer and an attention layer, laid out so that MLX and MTPLX read it too."""
 
 import json
+import shutil
 
 import tiny
 import torch
@@ -37,6 +38,15 @@ def with_mtp_head(folder):
     weights = folder / "model.safetensors"
     save_file({renamed(name): tensor.clone() for name, tensor in load_file(weights).items()}, weights, {"format": "pt"})
     return _as_published(folder, mtp_num_hidden_layers=1)
+
+
+def with_long_keys(source, folder):
+    """The recurrent layer's queries and keys so long that the epsilon in their norm has no effect."""
+    weights = shutil.copytree(source, folder) / "model.safetensors"
+    tensors = {name: tensor.clone() for name, tensor in load_file(weights).items()}
+    tensors["model.layers.0.linear_attn.conv1d.weight"][:64] *= 100
+    save_file(tensors, weights, {"format": "pt"})
+    return str(folder)
 
 
 def _as_published(folder, **more):

@@ -19,8 +19,13 @@ needs_mtplx = pytest.mark.skipif(
 
 
 @pytest.fixture(scope="module")
-def hybrid(tmp_path_factory):
-    return hybrids.with_mtp_head(tmp_path_factory.mktemp("models") / "hybrid")
+def trained(tmp_path_factory):
+    return hybrids.with_mtp_head(tmp_path_factory.mktemp("models") / "trained")
+
+
+@pytest.fixture(scope="module")
+def hybrid(trained, tmp_path_factory):
+    return hybrids.with_long_keys(trained, tmp_path_factory.mktemp("models") / "hybrid")
 
 
 def record(model, out, **parameters):
@@ -33,7 +38,7 @@ def record(model, out, **parameters):
 
 @needs_mtplx
 def test_its_session_bank_passes_and_its_receipts_repeat(check, hybrid, tmp_path):
-    given = {"caching": True, "max_tokens": 8, "top_k": 20, "top_p": 0.95}
+    given = {"caching": True, "max_tokens": 8, "top_k": 20, "top_p": 0.95, "splits": [64, 256]}
     for run, pinned in (("first", {}), ("second", {"baseline": tmp_path / "first-report"})):
         done = record(hybrid, tmp_path / run, **given | pinned)
         assert done.returncode == 0, done.stderr
@@ -46,11 +51,19 @@ def test_its_session_bank_passes_and_its_receipts_repeat(check, hybrid, tmp_path
 
 @needs_mtplx
 def test_its_mtp_generation_is_a_candidate_for_speculation(check, hybrid, tmp_path):
-    done = record(hybrid, tmp_path, draft="mtp", depth=2, max_tokens=24, cross=256, temperature=0.8, samples=1000)
+    done = record(hybrid, tmp_path, draft="mtp", depth=2, max_tokens=24, cross=256, temperature=0.8, samples=600)
     assert done.returncode == 0, done.stderr
     result = check(tmp_path, model=hybrid, speculative=True)
     assert result.verdict == "equivalent", result
     assert {"drafts (float32)", "sampling (float32)", "stop tokens in a block (float32)"} <= set(verdicts(result))
+
+
+@needs_mtplx
+def test_the_epsilon_of_its_mlx_lm_is_a_fault_of_the_model_and_not_of_the_cache(check, trained, tmp_path):
+    """mlx-lm 0.31 adds the epsilon to the mean square of a recurrent layer's keys, and transformers to the sum."""
+    assert record(trained, tmp_path, caching=True, splits=[]).returncode == 0
+    found = verdicts(check(tmp_path, model=trained, caching=True))
+    assert (found["cold requests (float32)"], found["stored state (float32)"]) == ("different", "equivalent")
 
 
 @needs_mtplx

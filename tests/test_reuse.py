@@ -27,7 +27,7 @@ SAMPLER = {"top_k": 20, "top_p": 0.95}
 
 @pytest.fixture(scope="module")
 def serve(check):
-    defaults = {"caching": True, "dtype": "float32", "max_tokens": 4, "splits": [64], **SAMPLER}
+    defaults = {"caching": True, "dtype": "float32", "max_tokens": 4, "splits": [], **SAMPLER}
     return lambda engine, **more: check(engine, **defaults | more)
 
 
@@ -39,7 +39,7 @@ def folder(tmp_path_factory):
 @pytest.fixture(scope="module")
 def honest(serve, folder):
     """A transformers model, which parity gives a store."""
-    return serve(plants.stock, out=folder)
+    return serve(plants.stock, out=folder, splits=[64])
 
 
 @pytest.fixture
@@ -62,7 +62,7 @@ def against(honest, tmp_path):
 
 
 def test_tokens_and_a_count_are_enough(serve):
-    result = serve(stores.OneSlot)
+    result = serve(stores.OneSlot, splits=[64], max_tokens=5)
     assert result.verdict == "equivalent"
     assert {WARM, HITS, RECEIPTS, SWITCH} <= set(verdicts(result))
     assert noted(result, "arrays of its cache were not checked") and noted(result, "from disk was not checked")
@@ -97,18 +97,18 @@ def test_a_fault_is_different(serve, fault, name, words, more):
 
 
 def test_a_silent_cold_fallback_never_passes(serve):
-    result = serve(stores.NeverRestores)
+    result = serve(stores.NeverRestores, max_tokens=6)
     assert (result.verdict, verdicts(result)[WARM]) == ("inconclusive", "equivalent")
     assert "falls back to a cold run" in result.sentence
 
 
 def test_a_request_that_raises_is_no_pass(serve):
-    result = serve(stores.RaisesWhenLong, max_tokens=6)
+    result = serve(stores.RaisesWhenLong, splits=[64])
     assert result.verdict == "inconclusive" and "IndexError: no such block" in reason(result, HITS)
 
 
 def test_a_count_that_cannot_be_true_proves_nothing(serve):
-    result = serve(stores.ClaimsHits, splits=[])
+    result = serve(stores.ClaimsHits)
     assert result.verdict == "inconclusive" and "random prompt" in reason(result, HITS)
 
 
@@ -148,7 +148,7 @@ def test_a_run_with_no_requests_cannot_pass(honest):
 
 
 def test_identical_holds_warm_requests_to_the_bits_of_recomputing(serve):
-    result = serve(plants.stock, require="identical", splits=[])
+    result = serve(plants.stock, require="identical")
     assert {"bit for bit", STATE} <= failing(result)
     assert "its own recomputation" in reason(result, "bit for bit")
 
@@ -167,7 +167,7 @@ class TestAHybridModel:
         assert shapes[1][1] == [[1, 2, len(warm.state.ids), 32]] * 2
 
     def test_with_its_recurrent_state_shared_is_different(self, serve, hybrid):
-        result = serve(with_store(stores.SharesRecurrentState), model=hybrid, splits=[])
+        result = serve(with_store(stores.SharesRecurrentState), model=hybrid)
         assert failing(result) == {WARM}
         wrong = result.slices().query("facet == 'request' and verdict == 'different'")
         assert set(wrong["slice"]) == {'for the request "revisited"'}
@@ -212,7 +212,7 @@ class TestReceipts:
         model = plants.stock(llama_copy, "float32")
         model.model.layers[1].self_attn.v_proj.weight.data *= 3
         model.save_pretrained(llama_copy)
-        result = serve(plants.stock, model=llama_copy, baseline=folder, seed=1, splits=[])
+        result = serve(plants.stock, model=llama_copy, baseline=folder, seed=1)
         assert failing(result) == {PINNED}
         assert "on the pinned ids" in result.sentence and "beyond rounding is layer 1, array 1" in result.sentence
         assert re.search(

@@ -40,9 +40,13 @@ def load(request: Load) -> Runner:
     if drafting is not None and (drafting.kind != "mtp" or drafting.needs_loop):
         raise ParityError("MTPLX drafts with the model's MTP head; set draft to mtp")
     mlx_engine.use_device(request.device)
-    engine = runtime.load(checkpoint.folder, mtp=drafting is not None)
+    headless = ParityError(f'MTPLX finds no MTP head that it can load in "{checkpoint.name}"')
+    try:
+        engine = runtime.load(checkpoint.folder, mtp=drafting is not None)
+    except RuntimeError as error:
+        raise headless if "MTP injection failed" in str(error) else error from None
     if drafting is not None and not engine.mtp_enabled:
-        raise ParityError(f'MTPLX finds no MTP head in "{checkpoint.name}"')
+        raise headless
     mlx_engine.cast(engine.model, getattr(mx, request.dtype))
     mx.eval(engine.model.parameters())
 
