@@ -15,6 +15,8 @@ from parity_lib.sampling import distribution, draw, shared_length
 class OneSlot:
     """Keeps the latest request's cache, without the last token of its answer. It shows tokens and nothing more."""
 
+    shows_logits = False
+
     def __init__(self, model, dtype):
         self.model, self.ids, self.cache = stock(model, dtype), [], DynamicCache()
 
@@ -36,12 +38,13 @@ class OneSlot:
             self.crop(shared)
         else:
             self.cache = DynamicCache()
-        rng, tokens, rest = self.generator(sampling, shared), [], prompt[shared:]
+        rng, tokens, rows, rest = self.generator(sampling, shared), [], [], prompt[shared:]
         while len(tokens) < sampling.max_tokens and not set(tokens[-1:]) & set(sampling.stop_ids):
             logits = self.model(torch.tensor([rest]), cache=self.cache).logits[0, -1]
+            rows.append(logits)
             tokens += (rest := [draw(distribution(logits.float().numpy(), sampling), rng)])
         self.ids = prompt + tokens[:-1]
-        return Generation(tokens, cached_tokens=shared)
+        return Generation(tokens, cached_tokens=shared, logits=torch.stack(rows) if self.shows_logits else None)
 
 
 class StaleSuffix(OneSlot):
@@ -51,6 +54,8 @@ class StaleSuffix(OneSlot):
 
 class SkipsWhatItHolds(OneSlot):
     """Feeds the tokens past the length of its cache, whatever that holds, and raises if there are none."""
+
+    shows_logits = True
 
     def reusable(self, prompt):
         return len(self.ids) if super().reusable(prompt) > 3 else 0

@@ -72,7 +72,7 @@ def test_tokens_and_a_count_are_enough(serve):
     ("fault", "name", "words", "more"),
     [
         (stores.StaleSuffix, WARM, "are defects", {}),
-        (stores.SkipsWhatItHolds, WARM, "are defects", {}),
+        (stores.SkipsWhatItHolds, WARM, "times the floor", {}),
         (stores.ComparesTheEndsOnly, WARM, "are defects", {}),
         (stores.SeedsOnlyWhenCold, RECEIPTS, "gave other tokens", {"max_tokens": 6}),
         (keyed(lambda model, dtype: dtype), SWITCH, "times the floor", {}),
