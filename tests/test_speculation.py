@@ -152,6 +152,18 @@ def test_a_recording_keeps_its_drafts_and_its_sample(llama, tmp_path):
     assert reason(result, "sampling (float32)").startswith("only 100 sampled tokens")
 
 
+def test_the_long_checks_shrink_to_the_context(llama_copy):
+    tiny.edit_json(llama_copy / "config.json", max_position_embeddings=300)
+    found = {}
+    for cross in (280, 1024):
+        settings = parity_lib.Settings(model=llama_copy, workload="quick", long_tokens=500, cross=cross)
+        cases = parity_lib.tokenize(parity_lib.choose_workload(settings), settings).cases
+        found[cross] = {case.id: (len(case.ids), case.max_tokens) for case in cases if case.decode}
+    assert found[280]["across-280"] == (272, 24)
+    assert "across-1024" not in found[1024]
+    assert found[1024]["proverb"][1] == 300 - max(length for length, _ in found[1024].values())
+
+
 class TestBadInput:
     def test_a_draft_with_another_tokenizer(self, speculate, llama_copy):
         tiny.tokenizer(size=650).save_pretrained(llama_copy)
@@ -191,7 +203,7 @@ def test_the_notebook(llama, drafter, tmp_path):
     assert json.loads((out / "verdict.json").read_text())["checks"] == result.to_dict()["checks"]
     assert [rung.precision for rung in result.rungs] == ["bfloat16", "float32"]
     assert result.speed_ups()["depth"].tolist() == [1, 2, 4, 8]
-    assert "120 to 139" in set(speculation.against_plain(result).frame["positions"])
+    assert "122 to 141" in set(speculation.against_plain(result).frame["positions"])
     outputs = [output for cell in nbformat.read(out / "report.ipynb", 4).cells for output in cell.get("outputs", [])]
     assert sum("image/png" in output.get("data", {}) for output in outputs) == 7
 

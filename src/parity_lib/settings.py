@@ -164,10 +164,6 @@ class Settings(BaseModel):
     def speculates(self) -> bool:
         return self.draft is not None or self.speculative
 
-    @property
-    def most_tokens(self) -> int:
-        return max(self.max_tokens, self.long_tokens or 0)
-
     def public(self) -> dict[str, Any]:
         """The parameters as a report shows them: without `out`, and with no path of this machine."""
         values = dict(self) | {role: parse_engine(getattr(self, role)).name for role in ("candidate", "reference")}

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
+from parity_lib.collect.lengths import crossing_id
 from parity_lib.collect.passes import LARGEST_BATCH, decode_all, scores_path, section_of
 from parity_lib.engines.session import Session
 from parity_lib.evidence.cycles import cycles_of, prefilled
@@ -66,13 +67,20 @@ def _stops(item: Item, start: int) -> Iterator[tuple[tuple[bool, int], Item]]:
                 yield (lead > 0, step - lead), Item(case=item.case, lead=item.tokens[:lead], stop=token)
 
 
+def sampled_prompts(inputs: Inputs, cross: int | None) -> list[int]:
+    """The shortest of each group of cases, and the shortest of those: every generation pays for its prompt again."""
+    cases = [index for index, case in enumerate(inputs.cases) if case.decode]
+    cases = [index for index in cases if inputs.cases[index].id != crossing_id(cross)] or cases
+    shortest: dict[int, int] = {}
+    for index in sorted(cases, key=lambda index: len(inputs.cases[index].ids)):
+        shortest.setdefault(inputs.cases[index].group, index)
+    return list(shortest.values())[:SAMPLED_PROMPTS]
+
+
 def sample(
-    session: Session, inputs: Inputs, sampling: Sampling, total: int, batched: bool, folder: Path, label: str
+    session: Session, prompts: list[int], sampling: Sampling, total: int, batched: bool, folder: Path, label: str
 ) -> Section:
-    """Draw `total` tokens from the shortest prompts in turn, alone and in batches, with a new seed for each call."""
-    by_length = sorted(range(len(inputs.cases)), key=lambda case: len(inputs.cases[case].ids), reverse=True)
-    shortest = {inputs.cases[case].group: case for case in by_length if inputs.cases[case].decode}
-    prompts = sorted(shortest.values(), key=lambda case: len(inputs.cases[case].ids))[:SAMPLED_PROMPTS]
+    """Draw `total` tokens from these cases in turn, alone and in batches, with a new seed for each call."""
     batched = batched and not _rows_share_a_seed(session, prompts, sampling, folder)
     # A prompt comes twice running, so that even a small sample shows an engine that ignores the seed.
     turns = {1: cycle(case for case in prompts for _ in range(2)), LARGEST_BATCH: cycle(prompts)}

@@ -10,6 +10,7 @@ from parity_lib.engines.base import Load
 from parity_lib.engines.host import open_session
 from parity_lib.engines.spec import parse_engine
 from parity_lib.errors import ParityError
+from parity_lib.evidence.inputs import Encoded
 from parity_lib.evidence.records import Evidence, Timing
 from parity_lib.progress import track
 from parity_lib.settings import Settings
@@ -46,15 +47,15 @@ def time_depths(evidence: Evidence, settings: Settings, depths: Sequence[int]) -
         tried = sorted({*depths, settings.depth}) if own_plain and (loops is None or loops.any_depth) else [deepest]
         paces: dict[int, list[float]] = {depth: [] for depth in [0, *tried]}
 
-        def pace(ids: list[int], tokens: int, depth: int) -> float:
-            sampling = greedy(inputs, min(tokens, settings.most_tokens), settings.seed, depth)
-            return (candidate if depth else plain).pace(ids, sampling)
+        def pace(case: Encoded, tokens: int, depth: int) -> float:
+            sampling = greedy(inputs, min(tokens, case.max_tokens or settings.max_tokens), settings.seed, depth)
+            return (candidate if depth else plain).pace(case.ids, sampling)
 
         for depth in paces:
-            pace(cases[0].ids, WARM_UP_TOKENS, depth)
+            pace(cases[0], WARM_UP_TOKENS, depth)
         for turn in track(range(len(cases)), "timing each depth"):
             first = turn % len(paces)
             for depth in [*paces][first:] + [*paces][:first]:
-                paces[depth].append(pace(cases[turn].ids, TIMED_TOKENS, depth))
+                paces[depth].append(pace(cases[turn], TIMED_TOKENS, depth))
     work, names = "its plain decoding" if own_plain else "the stock path", [case.id for case in cases]
     return [Timing(work=work, stock=paces[0], candidate=paces[depth], depth=depth, cases=names) for depth in tried]

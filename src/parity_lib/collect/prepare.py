@@ -75,12 +75,12 @@ def tokenize(workload: Workload, settings: Settings) -> Inputs:
     given = candidate.parameters if candidate else dict(settings)
     checkpoint = checkpoint_of(settings, "reference")
     checkpoint.require_engine(parse_engine(settings.candidate))
-    drafting, longest = None if candidate else drafting_of(settings), given.get("long_tokens") or 0
+    drafting = None if candidate else drafting_of(settings)
     if checkpoint.task != "causal" and (settings.speculates or settings.temperature):
         raise ParityError(f'"{checkpoint.name}" does not generate, so draft and temperature do not apply; drop them')
     with open_session(TORCH, "model") as session:
         if drafting and drafting.checkpoint:
             session.apply(require_one_tokenizer, checkpoint, drafting.checkpoint)
-        inputs = session.encode(workload, checkpoint, max(given["max_tokens"], longest), given["seed"])
-    lengthen(inputs, given["max_tokens"], longest, given.get("cross"))
+        inputs = session.encode(workload, checkpoint, given["max_tokens"], given["seed"])
+    lengthen(inputs, checkpoint, given["max_tokens"], given.get("long_tokens"), given.get("cross"))
     return inputs

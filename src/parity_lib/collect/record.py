@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from parity_lib.collect.cache import Scratch
-from parity_lib.collect.decoding import decode_plain, decode_stops, sample
+from parity_lib.collect.decoding import decode_plain, decode_stops, sample, sampled_prompts
 from parity_lib.collect.draws import drafter_path
 from parity_lib.collect.passes import batches, decode_all, greedy, score_all, scoring_modes
 from parity_lib.collect.prepare import checkpoint_of, drafting_of, recording_of
@@ -157,7 +157,7 @@ class _Recorder:
             top_k = settings.top_k if settings.top_k < inputs.width else 0
             sampling = replace(
                 sampling,
-                max_tokens=settings.most_tokens,
+                max_tokens=max(case.max_tokens or settings.max_tokens for case in inputs.cases),
                 temperature=settings.temperature,
                 top_k=top_k,
                 top_p=settings.top_p,
@@ -175,7 +175,9 @@ class _Recorder:
         climbs = self.engine.kind != "function" and asked != "float32" and self.settings.require != "identical"
         total, folder = math.ceil(self.settings.samples / (2 if climbs else 1)), self.leftovers.folder(asked)
         try:
-            section = sample(session, self.inputs, sampling, total, batched, folder, label)
+            section = sample(
+                session, sampled_prompts(self.inputs, self.settings.cross), sampling, total, batched, folder, label
+            )
         except EngineError as error:
             self.notes.append(scrub(f"The candidate could not sample ({error})."))
             return None
