@@ -116,6 +116,15 @@ def test_equal_tokens_are_not_equal_bits(speculate):
     assert "same tokens" in set(speculation.against_plain(result).frame["alone"])
 
 
+def test_on_batch_invariant_kernels_speculation_is_identical(speculate, llama_copy):
+    tiny.edit_json(llama_copy / "config.json", max_position_embeddings=2048)
+    result = speculate("tilelang", model=llama_copy, dtype="bfloat16", require="identical", cross=1024, max_tokens=12)
+    assert set(verdicts(result).values()) == {"identical"}, result
+    table = speculation.against_plain(result).frame.set_index("case")
+    assert table.at["across-1024", "positions"] == "1,020 to 1,031"
+    assert {*table["alone"], *table["in a batch"]} == {"same bits"}
+
+
 def test_a_broken_engine_does_not_pass_for_equalling_itself(speculate):
     class Scorer:
         def __init__(self, model):
