@@ -15,7 +15,7 @@ import parity_lib
 from parity_lib import Generation, ParityError, judge, load_evidence
 from parity_lib.checks.drafts import by_position, cycle_table, rates
 from parity_lib.engines.loop import Loop
-from parity_lib.report import speculation
+from parity_lib.report import speculation, tables
 
 ALONE, BATCH, STOP = (
     f"{name} (float32)" for name in ("decoding alone", "decoding in a batch", "stop tokens in a block")
@@ -63,7 +63,7 @@ def test_a_greedy_fault_is_different(speculate, drafter, fault, checks, more):
     assert result.verdict == "different"
     assert failing(result) - {STOP} == checks
     if fault is speculators.FirstDraftUnchecked:
-        assert set(result.forks()["from"]) == {"draft"}
+        assert set(tables.forks(result).frame["from"]) == {"draft"}
     if fault is speculators.NoRewindPast64:
         assert result.forks()["step"].min() > 64
 

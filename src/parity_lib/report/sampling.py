@@ -82,7 +82,9 @@ def reach(result: Result) -> Table:
         | {REACH[name]: f"{size:.1%}" if size < 1 else "not tested" for name, size in sample.reach.items()}
         for sample in _samples(result)
     ]
-    return Table(pd.DataFrame(rows), NO_SAMPLE)
+    table = pd.DataFrame(rows)
+    unknown = [] if any(sample.knows_drafter for sample in _samples(result)) else [REACH["drafter"]]
+    return Table(table.drop(columns=unknown, errors="ignore"), NO_SAMPLE)
 
 
 def strays(result: Result) -> Table:

@@ -27,7 +27,13 @@ def flips(result: Result) -> Table:
 def forks(result: Result, most_rows: int | None = MOST_ROWS) -> Table:
     tokens = sum(len(rung.positions[mode]) for rung in result.rungs for mode in rung.forks)
     nothing = f"Each of the {count(tokens, 'generated token')} is the reference's first choice."
-    return Table(result.forks(), nothing if tokens else "Nothing was decoded.", most_rows)
+    found = result.forks()
+    if len(found):  # side by side, all the columns would push the verdict off the page
+        found["where"] = found["path"] + " (" + found["precision"] + "): " + found["case"] + ", step "
+        found["where"] += found["step"].astype(str)
+        found["text"] = found["after"] + "⟦" + found["candidate"] + "⟧" + found["then"]
+        found = found.filter(["verdict", "gap", "floor", "tie up to", "where", "text", "reference", "from"])
+    return Table(found, nothing if tokens else "Nothing was decoded.", most_rows)
 
 
 def worst_cases(result: Result) -> Table:

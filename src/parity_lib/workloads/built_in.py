@@ -86,5 +86,6 @@ BUILT_IN: dict[str, Callable[[], list[Case]]] = {
     "presets": presets,
     "sample": sample,
     "quick": quick,
+    "speculative": lambda: read_cases(DATA / "speculative.yaml"),
     "grammar": lambda: read_cases(DATA / "grammar.yaml"),
 }
