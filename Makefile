@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: report test lint lab setup gallery bench
+.PHONY: report test lint lab setup gallery bench faults
 
 report: $(READY)  ## Check the MLX port of SmolLM2-135M-Instruct against torch
 	$(BIN)/parity run mlx $(ARGS)
@@ -24,8 +24,17 @@ gallery: $(READY)  ## Regenerate the committed reports
 	$(BIN)/parity run mlx
 	$(BIN)/python examples/resave.py HuggingFaceTB/SmolLM2-135M-Instruct build/resaved
 	$(BIN)/parity run mlx -p candidate_model build/resaved --out outputs/mlx-resaved; test $$? -eq 1
+	$(BIN)/parity run tilelang
+	$(BIN)/python examples/laya_checkpoint.py build/laya
+	$(BIN)/parity run laya -p model build/laya
+	$(BIN)/parity run speculative
+	$(BIN)/parity run cache
+	$(BIN)/parity run grammar
 
-bench: $(READY)  ## Plant every known fault and honest difference in a real model, and score the verdicts
+bench: $(READY)  ## Time the TileLang kernels beside torch, and hold them to their targets
+	$(BIN)/python benchmarks/kernel_speed.py $(ARGS)
+
+faults: $(READY)  ## Plant every known fault and honest difference in a real model, and score the verdicts
 	$(BIN)/python benchmarks/catalogue.py $(ARGS)
 
 setup: $(READY)  ## Install the pinned versions, and the parity command, into .venv
