@@ -172,12 +172,12 @@ def test_one_token_is_no_decoding(check):
 
 def test_a_file_runs_once_a_process_and_its_neighbours_come_first(check, tmp_path):
     (tmp_path / "hypothesis.py").write_text("EPSILON = 1e-6\n")
-    (tmp_path / "port.py").write_text(
+    (tmp_path / "kernels.py").write_text(  # also the name of a package that transformers imports
         "import hypothesis, torch, transformers\ntorch.library.define('mine::op', '(Tensor x) -> Tensor')\n"
         "def load(model, dtype):\n    options = {'dtype': getattr(torch, dtype), 'rms_norm_eps': hypothesis.EPSILON}\n"
         "    return transformers.AutoModelForCausalLM.from_pretrained(model, **options)\n"
     )
-    assert "forward pass (float32)" in failing(check(f"{tmp_path}/port.py:load"))
+    assert "forward pass (float32)" in failing(check(f"{tmp_path}/kernels.py:load"))
 
 
 def test_a_failure_in_timing_does_not_cost_the_verdict(check):

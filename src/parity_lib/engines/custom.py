@@ -1,6 +1,6 @@
 """The user's own function as an engine."""
 
-import importlib
+import importlib.util
 import inspect
 import sys
 import types
@@ -53,6 +53,9 @@ def find_function(engine: EngineSpec) -> Callable[..., Any]:
 
 def _run_file(path: Path) -> types.ModuleType:
     """From its source, never from bytecode: Python misses an edit that keeps the size and falls in the same second."""
+    library = importlib.util.find_spec(path.stem) if path.stem.isidentifier() else None
+    if library and library.origin and library.submodule_search_locations:
+        importlib.import_module(path.stem)  # first, or a file called tilelang.py would be taken for the library
     sys.path.insert(0, str(path.parent))  # as `python file.py` does, so that an edited copy of a library wins
     module = sys.modules["parity_user_code"] = types.ModuleType("parity_user_code")
     module.__file__ = str(path)
