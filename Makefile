@@ -3,13 +3,18 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: report test lint lab setup gallery bench faults
+.PHONY: report test test-mtplx lint lab setup gallery bench faults
 
 report: $(READY)  ## Check the MLX port of SmolLM2-135M-Instruct against torch
 	$(BIN)/parity run mlx $(ARGS)
 
 test: lint  ## All checks of the project
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadscope $(ARGS)
+
+test-mtplx: $(READY)  ## The tests of MTPLX, whose older libraries need an environment of their own
+	$(PYTHON) -m venv .venv-mtplx
+	.venv-mtplx/bin/pip install --quiet --editable '.[mtplx]'
+	PARITY_MTPLX_PYTHON="$(CURDIR)/.venv-mtplx/bin/python" $(BIN)/pytest tests/test_mtplx.py
 
 lint: $(READY)
 	$(BIN)/ruff check .
