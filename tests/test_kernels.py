@@ -67,6 +67,18 @@ def writes_too_far(x):
     return y.copy_(2 * x)
 
 
+def runs_past_both_ends(x):
+    """What it writes beyond its output is the poison from beyond its input."""
+    beyond(y := torch.empty_like(x)).copy_(2 * beyond(x))
+    return y
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
+def test_an_unmasked_last_tile_is_seen_though_it_writes_only_nans(judged, dtype):
+    kernel = parity.Kernel("twice", runs_past_both_ends, lambda x: 2 * x, torch.randn, [(5, 65)], [dtype])
+    assert "writes outside a tensor" in judged(kernel).reason
+
+
 @pytest.mark.parametrize(
     ("run", "message"),
     [
@@ -84,6 +96,17 @@ def test_each_kind_of_fault_in_a_user_s_kernel_is_named(judged, run, message):
     check = judged(parity.Kernel("twice", run, lambda x: 2 * x, torch.randn, SHAPES))
     assert check.verdict == "different"
     assert message in check.reason
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_slice_reaches_the_kernel_with_its_strides(judged, dtype):
+    def inputs(rows, width):
+        return torch.randn(rows, 2 * width)[:, :width], torch.randn(width).expand(rows, -1)
+
+    honest = parity.Kernel("product", torch.mul, torch.mul, inputs, SHAPES, [dtype])
+    assert judged(honest).verdict == "equivalent"
+    as_if_dense = dataclasses.replace(honest, run=lambda x, y: x.as_strided(y.shape, y.stride()) * y)
+    assert judged(as_if_dense).verdict == "different"
 
 
 def test_another_order_of_summing_is_honest(judged):

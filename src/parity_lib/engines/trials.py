@@ -18,6 +18,8 @@ from parity_lib.settings import Settings
 
 MARGIN = 4096
 """Poisoned values on each side of every tensor."""
+PAYLOADS = 62
+"""The NaNs of bfloat16 between those that processors make by themselves."""
 ENOUGH_OUTPUTS, MOST_DRAWS = 512, 64
 """A small shape is drawn again and again: a few values say little about the size of an error."""
 TURNS, SHORTEST_TURN = 9, 0.01
@@ -44,8 +46,8 @@ class Kernel:
     def draw(self, shape: Sequence[int], dtype: Precision) -> list[Any]:
         drawn = self.inputs(*shape)
         drawn = drawn if isinstance(drawn, tuple | list) else [drawn]
-        moved = [value.to(self.device) if torch.is_tensor(value) else value for value in drawn]
-        return _each_float(moved, lambda tensor: tensor.to(getattr(torch, dtype)))
+        cast = _each_float(list(drawn), lambda tensor: _with_strides(tensor, getattr(torch, dtype), self.device))
+        return [value.to(self.device) if torch.is_tensor(value) else value for value in cast]
 
     def truth(self, inputs: list[Any]) -> Any:
         return self.reference(*_each_float(inputs, torch.Tensor.double))
@@ -59,16 +61,29 @@ def _each_float(values: list[Any], change: Callable[[Any], Any]) -> list[Any]:
     return [change(value) if _is_float(value) else value for value in values]
 
 
+def _with_strides(tensor: Any, dtype: Any, device: str) -> Any:
+    """`to` would close the gaps of a slice, and so hide a kernel that ignores strides. A broadcast is written out."""
+    strides = (tensor.contiguous() if 0 in tensor.stride() else tensor).stride()
+    return torch.empty_strided(tensor.shape, strides, dtype=dtype, device=device).copy_(tensor)
+
+
 class _Poisoned(TorchDispatchMode):
-    """Every float tensor that is allocated empty is full of NaNs, and so is a margin on each side of it."""
+    """Every float tensor that is allocated empty is full of NaNs, and so is a margin on each side of it.
+
+    Each tensor's NaNs have bits of their own: a kernel that reads one margin and writes the next leaves NaNs there too.
+    """
 
     def __init__(self) -> None:
         super().__init__()
-        self.blocks: list[Any] = []
+        self.blocks: list[tuple[Any, int]] = []
 
     def like(self, tensor: Any) -> Any:
-        extent = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-        self.blocks.append(block := tensor.new_full((extent + 2 * MARGIN,), math.nan))
+        extent = 1 + sum(max(size - 1, 0) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+        block = tensor.new_full((extent + 2 * MARGIN,), math.nan)
+        words = block.view(getattr(torch, f"int{8 * block.itemsize}"))
+        if block.itemsize > 1:  # an 8-bit float has no bits to spare
+            words += 1 + len(self.blocks) % PAYLOADS
+        self.blocks.append((words, int(words[0])))
         return block.as_strided(tensor.shape, tensor.stride(), MARGIN)
 
     def __torch_dispatch__(self, operation: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -78,12 +93,12 @@ class _Poisoned(TorchDispatchMode):
 
     @property
     def overrun(self) -> bool:
-        return not all(block[:MARGIN].isnan().all() and block[-MARGIN:].isnan().all() for block in self.blocks)
+        return any((torch.cat([words[:MARGIN], words[-MARGIN:]]) != poison).any() for words, poison in self.blocks)
 
 
 def _run_poisoned(kernel: Kernel, inputs: list[Any]) -> tuple[Any, bool]:
     memory = _Poisoned()
-    placed = _each_float(inputs, lambda tensor: memory.like(torch.empty_like(tensor)).copy_(tensor))
+    placed = _each_float(inputs, lambda tensor: memory.like(tensor).copy_(tensor))
     with memory:
         return kernel.run(*placed), memory.overrun
 
