@@ -79,6 +79,11 @@ class Shifted(Plain):
         return super().apply(masks, values + np.float32(3.7))
 
 
+class Swamped(Plain):
+    def apply(self, masks, values):
+        return super().apply(masks, values + np.float32(1e6))
+
+
 class NarrowMask(Plain):
     def widen(self, mask, width):
         return np.pad(mask, (0, width - len(mask)), constant_values=True)

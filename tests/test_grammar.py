@@ -114,6 +114,7 @@ FAULTS = [
     (maskers.Penalty, {"alone"}, set(), "closes nothing"),
     (maskers.Reopens, {"random walks"}, {"alone"}, None),
     (maskers.Rounds, {"allowed logits"}, {"alone"}, None),
+    (maskers.Swamped, {"allowed logits"}, {"alone"}, None),
     (maskers.NotANumber, {"alone", "allowed logits"}, set(), None),
     (maskers.AddsColumns, {"alone"}, set(), None),
     (maskers.nothing, {"alone", "free output", "departures", "finished output"}, set(), "closes nothing"),

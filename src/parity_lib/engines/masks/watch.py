@@ -9,7 +9,7 @@ import numpy as np
 
 from parity_lib.arrays import Array, to_float32
 from parity_lib.evidence.masks import DECODED, Failure, Trial
-from parity_lib.precision import EPSILON, coarsest
+from parity_lib.precision import EPSILON, Precision, coarsest
 from parity_lib.thresholds import Thresholds
 
 Processor = Callable[[Any, Any], Any]
@@ -83,10 +83,10 @@ class Watch:
                 raise ValueError("the processor changed the tokens that it was given")
         except (Exception, SystemExit) as error:
             raise ProcessorError from error
-        epsilon = EPSILON[coarsest({str(logits.dtype).rpartition(".")[2]}) or "float32"]
+        precision = coarsest({str(logits.dtype).rpartition(".")[2]}) or "float32"
         for row, sequence, given, left in zip(self.rows, ids, before, after, strict=True):
             if np.isfinite(given.max()):
-                row.calls.append(_describe(tuple(sequence[self.start :]), given, left, epsilon, row.trial in DECODED))
+                row.calls.append(_describe(tuple(sequence[self.start :]), given, left, precision, row.trial in DECODED))
             else:
                 row.unfinite += 1
         return result[:, : before.shape[1]]  # columns that it added are on record, and must not reach the embedding
@@ -104,9 +104,15 @@ def _checked(result: Any, logits: Any) -> Array:
     return to_float32(result)
 
 
-def _describe(output: tuple[int, ...], before: Array, after: Array, epsilon: float, decodes: bool) -> Call:
+def _size(old: Array, new: Array, largest: float) -> float:
+    """Of the logits whose rounding is excused. A constant so large that it wipes them out is not rounding."""
+    return max(np.abs(old).max(), min(np.abs(new).max(), largest))
+
+
+def _describe(output: tuple[int, ...], before: Array, after: Array, precision: Precision, decodes: bool) -> Call:
     """A column that was cut off is closed, and one that holds NaN is not."""
-    limits, width = Thresholds(), len(before)
+    limits, width, epsilon = Thresholds(), len(before), EPSILON[precision]
+    largest = limits.logit_range[precision][1]
     after = np.pad(after, (0, max(width - len(after), 0)), constant_values=-np.inf)
     given, left = before > limits.closed_logit, ~(after <= limits.closed_logit)
     kept = given & left[:width]
@@ -116,7 +122,7 @@ def _describe(output: tuple[int, ...], before: Array, after: Array, epsilon: flo
         change = drift = np.inf
     elif not np.array_equal(old, new):
         moved = new.astype(np.float64) - old
-        change, drift = np.abs(moved).max(), np.ptp(moved) / (epsilon * max(np.abs(old).max(), np.abs(new).max()))
+        change, drift = np.abs(moved).max(), np.ptp(moved) / (epsilon * _size(old, new, largest))
     call = Call(output, TokenSet.of(given), TokenSet.of(left), float(change), float(drift))
     if decodes:
         weights = np.exp(before.astype(np.float64) - before.max())
@@ -124,7 +130,7 @@ def _describe(output: tuple[int, ...], before: Array, after: Array, epsilon: flo
         call.forced = not kept[call.first_choice]
         if len(old):
             # mlx-lm subtracts the normaliser in the logits' own precision, which can make a tie of two neighbours.
-            reach = limits.mask_rounding * epsilon * max(abs(old.max()), abs(new.max()), np.log(width))
+            reach = limits.mask_rounding * epsilon * max(_size(old.max(), new.max(), largest), np.log(width))
             tied = np.flatnonzero(kept & (before >= old.max() - reach))
             call.best = tied[np.argsort(-before[tied], kind="stable")][:MOST_TIED].tolist()
     return call
