@@ -1,6 +1,7 @@
 """The tilelang engine in whole models: its verdicts, its batch invariance, and what it says about itself."""
 
 import copy
+import functools
 import json
 from itertools import pairwise
 from types import SimpleNamespace
@@ -15,9 +16,10 @@ from conftest import failing, noted, reason, verdicts
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from test_notebooks import run
+from transformers.models.llama import modeling_llama
 
 import parity_lib as parity
-from parity_lib.engines import launches
+from parity_lib.engines import invariance, launches
 from parity_lib.engines.kernels import target
 
 # No size is a multiple of a vector or a tile.
@@ -163,6 +165,50 @@ class TestNoSilentFallback:
             parity.accelerate(model.eval())(torch.arange(5)[None])
 
 
+class TestAUsersOwnCodeStillRuns:
+    """Each stand-in gives NaN, which a kernel in its place would hide."""
+
+    def model(self):
+        config = transformers.LlamaConfig(**tiny.DECODER | AWKWARD | {"hidden_size": 60})
+        return transformers.LlamaForCausalLM(config).eval()
+
+    @pytest.mark.parametrize("disguise", [lambda _: lambda patch: patch, functools.wraps], ids=["plain", "wraps"])
+    @pytest.mark.parametrize(
+        ("owner", "name"),
+        [
+            (modeling_llama, "apply_rotary_pos_emb"),
+            (modeling_llama, "rotate_half"),
+            (modeling_llama.LlamaRMSNorm, "forward"),
+            (modeling_llama.LlamaMLP, "forward"),
+            (transformers.activations.SiLUActivation, "forward"),
+            (torch.nn.Linear, "forward"),
+        ],
+    )
+    def test_patched_into_a_library(self, monkeypatch, owner, name, disguise):
+        original = getattr(owner, name)
+
+        def patch(*arguments):
+            result = original(*arguments)
+            return (result[0] * torch.nan, result[1]) if isinstance(result, tuple) else result * torch.nan
+
+        monkeypatch.setattr(owner, name, disguise(original)(patch))
+        assert parity.accelerate(self.model())(torch.arange(5)[None]).logits.isnan().all()
+
+    @pytest.mark.parametrize(
+        "change",
+        [
+            lambda mlp: setattr(mlp.act_fn, "forward", lambda x: x * torch.nan),
+            lambda mlp: setattr(mlp, "act_fn", torch.nn.Threshold(1e9, torch.nan)),
+            lambda mlp: mlp.act_fn.register_forward_hook(lambda _module, _inputs, output: output * torch.nan),
+        ],
+        ids=["forward", "module", "hook"],
+    )
+    def test_as_the_activation_of_a_fused_mlp(self, change):
+        model = parity.accelerate(self.model())
+        change(model.model.layers[0].mlp)
+        assert model(torch.arange(5)[None]).logits.isnan().all()
+
+
 def test_a_weight_that_changes_is_packed_again(awkward):
     model, tokens = kernel_plants.honest(awkward, "float32").requires_grad_(False), torch.arange(5)[None]
     model(tokens)
@@ -201,6 +247,21 @@ class TestTheInvarianceCheck:
             return fast
 
         assert failing(with_invariance(masked, candidate)) == {"batch invariance"}
+
+    @pytest.mark.parametrize(("rows", "value"), [(slice(1), 1.0), (slice(1), torch.nan), (slice(None), torch.nan)])
+    def test_one_wrong_row_is_enough(self, stock_ways, rows, value):
+        found = (alone := torch.zeros(20, 64)).clone()
+        found[rows, : 64 if value != 1 else 8] = value
+        ways = [invariance._compare("float32", "in a batch", [alone], [found])]
+        assert failing(parity.judge(stock_ways.evidence.model_copy(update={"invariance": ways}))) == {
+            "batch invariance"
+        }
+
+    @pytest.mark.parametrize(("error", "verdict"), [(1e-3, "equivalent"), (10, "different")])
+    def test_a_path_in_16_bits_is_held_to_its_own_floor(self, eager, error, verdict):
+        alone = torch.zeros(20, 64)
+        ways = [invariance._compare("bfloat16", "in a batch", [alone], [alone + error * torch.linspace(-1, 1, 64)])]
+        assert parity.judge(eager.evidence.model_copy(update={"invariance": ways})).verdict == verdict
 
     def test_what_it_cannot_drive_is_noted(self, awkward):
         def candidate(model, dtype):

@@ -6,7 +6,7 @@ import numpy as np
 
 from parity_lib.checks.rung import NAMES
 from parity_lib.checks.verdicts import Check, Verdict, count, figure
-from parity_lib.evidence.kernels import KernelTrial, KernelUse, ShapeTrial
+from parity_lib.evidence.kernels import Invariance, KernelTrial, KernelUse, ShapeTrial
 from parity_lib.evidence.records import Evidence, Rung
 
 POINTWISE = {"add", "sub", "mul", "div", "neg", "cos", "sin", "embedding", "index", "where"}
@@ -87,15 +87,29 @@ def _invariant(evidence: Evidence, passing: Verdict) -> Check | None:
     first = unequal[0]
     changed = f"{first.unequal} of {count(first.rows, 'row')} change {first.way} in {first.precision}"
     for rung in evidence.rungs:
-        if rung.precision == "float32" and (forward := rung.block("forward")):
-            # Two honest ways may each be at the limit, on opposite sides of the reference.
-            allowed, floor = 2 * evidence.thresholds.ratio["float32"], max(forward.floor.bands.mean(), 1e-30)
-            for way in (way for way in unequal if way.precision == "float32"):
-                if (times := float(np.sqrt(way.typical / floor))) > allowed:
-                    return Check(name, "different", f"{way.way}, logits move by {figure(times)} times the floor")
+        for way in unequal:
+            if way.precision == rung.precision and (moved := _beyond_rounding(evidence, rung, way)):
+                return Check(name, "different", f"{way.way}, {moved}")
     if _promised(evidence):
         return Check(name, "different", f"{changed}, by up to {figure(first.largest)}; this engine promises equal bits")
     return Check(name, "equivalent", f"it is not batch-invariant, and does not claim to be: {changed}")
+
+
+def _beyond_rounding(evidence: Evidence, rung: Rung, way: Invariance) -> str | None:
+    """Two honest ways may each be at the limit, on opposite sides of the reference."""
+    if way.not_finite:
+        return f"{count(way.not_finite, 'row')} of logits change to or from NaN or infinity in {way.precision}"
+    if (forward := rung.block("forward")) is None:
+        return None
+    floors = forward.floor.bands.mean(axis=1)
+    pairs = [(way.typical, floors.mean() if way.precision == "float32" else floors.max())]
+    # In 16 bits, and wherever a router may choose another expert, a single row can honestly be far off.
+    if way.precision == "float32" and not len(forward.reference.router_margin):
+        pairs.append((way.worst, floors.max()))
+    times = max(float(np.sqrt(error / max(floor, 1e-30))) for error, floor in pairs)
+    if times > 2 * evidence.thresholds.ratio[way.precision]:
+        return f"logits move by {figure(times)} times the floor in {way.precision}"
+    return None
 
 
 def _promised(evidence: Evidence) -> bool:

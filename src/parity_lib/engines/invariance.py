@@ -72,13 +72,24 @@ def _forward(model: Any, tokens: Any, cache: Any = None, **more: Any) -> Any:
 
 
 def _compare(precision: Precision, way: str, alone: list[Any], found: list[Any]) -> Invariance:
-    unequal, largest, typical = 0, 0.0, 0.0
+    unequal, not_finite, largest, typical, worst = 0, 0, 0.0, 0.0, 0.0
     for expected, rows in zip(alone, found, strict=True):
         differs = expected.float().view(torch.int32) != rows.float().view(torch.int32)
-        difference = (rows.float() - expected.float()).where(differs, 0).nan_to_num(1e15, 1e15, -1e15)
+        difference = (rows.float() - expected.float()).where(differs, 0)
+        not_finite += int((~difference.isfinite()).any(dim=1).sum())
+        difference = difference.nan_to_num(1e15, 1e15, -1e15)
         centred = difference - difference.mean(dim=1, keepdim=True) * (difference.shape[1] > 1)
         unequal += int(differs.any(dim=1).sum())
         largest = max(largest, difference.abs().max().item())
-        typical = max(typical, centred.double().square().mean(dim=1).median().item())
-    rows = sum(map(len, alone))
-    return Invariance(precision=precision, way=way, rows=rows, unequal=unequal, largest=largest, typical=typical)
+        errors = centred.cpu().double().square().mean(dim=1)
+        typical, worst = max(typical, errors.median().item()), max(worst, errors.max().item())
+    return Invariance(
+        precision=precision,
+        way=way,
+        rows=sum(map(len, alone)),
+        unequal=unequal,
+        largest=largest,
+        typical=typical,
+        worst=worst,
+        not_finite=not_finite,
+    )

@@ -51,3 +51,7 @@ class Invariance(BaseModel):
     """The largest difference of a logit."""
     typical: float
     """The median over a case's rows of the mean squared difference of the centred logits, in the worst case."""
+    worst: float = 0.0
+    """The same for the worst row."""
+    not_finite: int = 0
+    """Rows with a NaN or an infinity that only one of the two ways has."""

@@ -85,7 +85,7 @@ def errors(result: Result) -> Plot | Table:
 
 def invariance(result: Result) -> Table:
     names = {"way": "computed", "unequal": "rows with another bit", "largest": "largest change of a logit"}
-    rows = [way.model_dump(exclude={"typical"}) for way in result.evidence.invariance]
+    rows = [way.model_dump(exclude={"typical", "worst", "not_finite"}) for way in result.evidence.invariance]
     return Table(pd.DataFrame(rows).rename(columns=names), "Batch invariance was not checked.", most_rows=None)
 
 

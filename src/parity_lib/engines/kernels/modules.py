@@ -34,13 +34,14 @@ ACTIVATIONS = {
     activations.GELUTanh: "gelu_tanh",
     activations.NewGELUActivation: "gelu_tanh",
 }
+LIBRARIES = ("torch.", "transformers.", "kernels.")
 
 
 def accelerate(model: Any) -> Any:
     """Run this model's linear layers, norms, activations, RoPE and attention as kernels, and return it.
 
     A module is replaced only if its code is exactly that which a kernel stands for. Any other stays in torch, and
-    the report names it. Parameters, their names and hooks are kept.
+    the report names it. Parameters, their names and hooks are kept, and so is what was patched into a class before.
     """
     AttentionInterface.register(ATTENTION, _attend)
     AttentionMaskInterface.register(ATTENTION, _whole_mask)
@@ -60,9 +61,9 @@ def _subclass(original: type, forward: Callable[..., Any]) -> type:
 
 def _replacement(module: Any) -> Callable[..., Any] | None:
     forward = type(module).forward
-    if forward is nn.Linear.forward and type(module.weight) is nn.Parameter:
+    if forward is nn.Linear.forward and _is_stock(forward) and type(module.weight) is nn.Parameter:
         return _linear
-    if forward is nn.LayerNorm.forward and module.weight is not None and module.weight.ndim == 1:
+    if forward is nn.LayerNorm.forward and _is_stock(forward) and getattr(module.weight, "ndim", 0) == 1:
         return _layer_norm
     if _same_code(forward, llama.LlamaRMSNorm.forward):
         return _rms_norm
@@ -70,28 +71,40 @@ def _replacement(module: Any) -> Callable[..., Any] | None:
         return _llama_mlp
     if _same_code(forward, modernbert.ModernBertMLP.forward) and _function(module.act):
         return _modernbert_mlp
-    if type(module) in ACTIVATIONS:
+    if type(module) in ACTIVATIONS and _is_stock(forward):
         return _activation
     return _with_our_rope(forward) if _rotates_as_llama(forward) else None
 
 
-def _same_code(first: Any, second: Any) -> bool:
+def _is_stock(function: Any) -> bool:
+    """By where it was defined: a patch may take the name and the `__module__` of what it replaces."""
+    return getattr(function, "__globals__", {}).get("__name__", "").startswith(LIBRARIES)
+
+
+def _same_code(function: Any, stock: Any) -> bool:
     """transformers copies a module's code into each architecture that shares it."""
-    return _code(first) == _code(second)
+    return _is_stock(stock := _unwrapped(stock)) and _code(_unwrapped(function)) == _code(stock)
+
+
+def _unwrapped(function: Any) -> Any:
+    if isinstance(function, nn.Module):  # a function that the hub's kernels may replace comes inside a module
+        function = inspect.getclosurevars(type(function).forward).nonlocals.get("func")
+    return inspect.unwrap(function, stop=lambda wrapper: not _is_stock(wrapper))
 
 
 def _code(function: Any) -> Any:
-    if isinstance(function, nn.Module):  # a function that the hub's kernels may replace comes inside a module
-        function = inspect.getclosurevars(type(function).forward).nonlocals.get("func")
-    if not inspect.isfunction(function := inspect.unwrap(function)):
+    if not inspect.isfunction(function):
         return object()
     constants = [value for value in function.__code__.co_consts if value not in (function.__doc__, None)]
     return function.__code__.co_code, function.__code__.co_names, constants
 
 
 def _function(module: Any) -> str:
-    """The name of this activation's kernel, if it has one."""
-    return ACTIVATIONS.get(getattr(module, "replaces", type(module)), "")
+    """The name of a kernel that can take this activation's place, if calling the module would do nothing else."""
+    kind = getattr(module, "replaces", type(module))
+    if kind not in ACTIVATIONS or not _is_stock(kind.forward) or "forward" in vars(module):
+        return ""
+    return "" if module._forward_hooks or module._forward_pre_hooks else ACTIVATIONS[kind]
 
 
 def _linear(self: Any, input: Any) -> Any:
@@ -117,15 +130,19 @@ def _rms_norm(self: Any, hidden_states: Any) -> Any:
 
 
 def _activation(self: Any, input: Any) -> Any:
-    return activation(_function(self), input)
+    return activation(ACTIVATIONS[self.replaces], input)
 
 
 def _llama_mlp(self: Any, x: Any) -> Any:
-    return self.down_proj(activation(_function(self.act_fn), self.gate_proj(x), self.up_proj(x)))
+    if not (function := _function(self.act_fn)):
+        return self.replaces.forward(self, x)
+    return self.down_proj(activation(function, self.gate_proj(x), self.up_proj(x)))
 
 
 def _modernbert_mlp(self: Any, hidden_states: Any) -> Any:
-    return self.Wo(self.drop(activation(_function(self.act), *self.Wi(hidden_states).chunk(2, dim=-1))))
+    if not (function := _function(self.act)):
+        return self.replaces.forward(self, hidden_states)
+    return self.Wo(self.drop(activation(function, *self.Wi(hidden_states).chunk(2, dim=-1))))
 
 
 def _rotates_as_llama(forward: Any) -> bool:
