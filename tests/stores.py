@@ -79,9 +79,43 @@ class NeverRestores(OneSlot):
         return 0
 
 
-class ClaimsHits(NeverRestores):
+class ClaimsHitsOnceFilled(NeverRestores):
     def serve(self, prompt, sampling):
-        return Generation(super().serve(prompt, sampling).tokens, cached_tokens=len(prompt) - 1)
+        cached = len(prompt) - 1 if self.ids else 0
+        return Generation(super().serve(prompt, sampling).tokens, cached_tokens=cached)
+
+
+class RaisesWhenWarmAndHot(OneSlot):
+    def generator(self, sampling, shared):
+        if shared > 8 and sampling.temperature == 1:
+            raise IndexError("no such block")
+        return super().generator(sampling, shared)
+
+
+class SavesItsSlot(OneSlot):
+    """Honest, and it has no `forget`."""
+
+    def save(self, folder):
+        torch.save((self.ids, self.cache), folder / "slot.pt")
+
+    def restore(self, folder):
+        self.ids, self.cache = torch.load(folder / "slot.pt", weights_only=False)
+
+
+class RestoresNoSlot(SavesItsSlot):
+    def restore(self, folder):
+        pass
+
+
+def one_slot_for_all_weights():
+    slot = OneSlot.__new__(OneSlot)
+    slot.ids = []
+
+    def load(model, dtype):
+        slot.model = stock(model, dtype)
+        return slot
+
+    return load
 
 
 class SeedsOnlyWhenCold(OneSlot):
@@ -109,11 +143,6 @@ class SavesIn16Bits(Store):
         super().restore(folder)
         for layer in self.entries[-1][1].layers[1:]:
             layer.values = layer.values.half().float()
-
-
-class RestoresNothing(Store):
-    def restore(self, folder):
-        pass
 
 
 class CorruptAt256(Store):

@@ -76,6 +76,7 @@ def test_tokens_and_a_count_are_enough(serve):
         (stores.ComparesTheEndsOnly, WARM, "are defects", {}),
         (stores.SeedsOnlyWhenCold, RECEIPTS, "gave other tokens", {"max_tokens": 6}),
         (keyed(lambda model, dtype: dtype), SWITCH, "times the floor", {}),
+        (stores.one_slot_for_all_weights(), SWITCH, "are defects", {}),
         (with_store(stores.SavesIn16Bits), STATE, "restored: .* beyond rounding is layer 1, array 1", {}),
         (with_store(stores.CorruptAt256), STATE, "split at 256 .* layer 1, array 1", {"splits": [255, 256, 257]}),
     ],
@@ -85,6 +86,7 @@ def test_tokens_and_a_count_are_enough(serve):
         "key skips the middle",
         "seed",
         "key without weights",
+        "one slot without weights",
         "lossy save",
         "one split",
     ],
@@ -102,14 +104,23 @@ def test_a_silent_cold_fallback_never_passes(serve):
     assert "falls back to a cold run" in result.sentence
 
 
-def test_a_request_that_raises_is_no_pass(serve):
-    result = serve(stores.RaisesWhenLong, splits=[64])
+@pytest.mark.parametrize("store", [stores.RaisesWhenLong, stores.RaisesWhenWarmAndHot])
+def test_a_request_that_raises_is_no_pass(serve, store):
+    result = serve(store, splits=[64])
     assert result.verdict == "inconclusive" and "IndexError: no such block" in reason(result, HITS)
 
 
 def test_a_count_that_cannot_be_true_proves_nothing(serve):
-    result = serve(stores.ClaimsHits)
+    result = serve(stores.ClaimsHitsOnceFilled)
     assert result.verdict == "inconclusive" and "random prompt" in reason(result, HITS)
+
+
+@pytest.mark.parametrize(
+    ("store", "verdict"), [(stores.SavesItsSlot, "equivalent"), (stores.RestoresNoSlot, "inconclusive")]
+)
+def test_a_restore_is_tested_in_a_store_that_cannot_be_emptied(serve, store, verdict):
+    result = serve(store, splits=[64])
+    assert (verdicts(result)[HITS], verdicts(result)["restored from disk (float32)"]) == (verdict, "equivalent")
 
 
 @pytest.mark.parametrize(

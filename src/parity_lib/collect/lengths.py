@@ -19,7 +19,7 @@ def crossing_id(position: int | None) -> str | None:
     return None if position is None else f"across-{position}"
 
 
-def _context(checkpoint: Checkpoint) -> int:
+def context_length(checkpoint: Checkpoint) -> int:
     config = checkpoint.config.get("text_config", checkpoint.config)
     return config.get("max_position_embeddings") or config.get("n_positions") or sys.maxsize
 
@@ -35,7 +35,7 @@ def with_crossing(workload: Workload, checkpoint: Checkpoint, settings: Settings
         return workload
     tokens = _crossing_tokens(settings.max_tokens, settings.long_tokens)
     length = max(settings.cross - min(tokens, CROSSING_TOKENS) // 3, 1)
-    if length + tokens > _context(checkpoint) or any(case.id == name for case in workload.cases):
+    if length + tokens > context_length(checkpoint) or any(case.id == name for case in workload.cases):
         return workload
     filler = Case(id="filler", prompt="\n".join(map(FILLER.format, range(1, length // 4 + 2))), length=max(length, 2))
     parts = Workload(name=workload.name, cases=[filler, prompts[0]], available=2)
@@ -51,7 +51,8 @@ def lengthen(
     """Give the branches and the padded prompt their own lengths, as far as the context has room after any prompt."""
     padded = [case for case in inputs.cases if case.id == crossing_id(cross)]
     others = [case for case in inputs.cases if case.decode and case not in padded]
-    long_tokens = min(long_tokens or 0, _context(checkpoint) - max((len(case.ids) for case in others), default=0))
+    room = context_length(checkpoint) - max((len(case.ids) for case in others), default=0)
+    long_tokens = min(long_tokens or 0, room)
     for case in others[:BRANCHES] if long_tokens > max_tokens else []:
         case.max_tokens = long_tokens
     # Cases of one length share their batches, whose rows are all as wide as the widest. So it gets one companion.

@@ -9,6 +9,7 @@ from itertools import chain, cycle, islice
 from pathlib import Path
 
 from parity_lib.collect.altered import alter
+from parity_lib.collect.lengths import context_length
 from parity_lib.collect.passes import batches, greedy
 from parity_lib.collect.requests import Client
 from parity_lib.engines import reuse
@@ -39,13 +40,9 @@ def long_text(inputs: Inputs, length: int) -> tuple[int, list[int]]:
     return order[0], list(islice(cycle(chain.from_iterable(inputs.cases[case].ids for case in order)), length))
 
 
-def fits(checkpoint: Checkpoint, tokens: int) -> bool:
-    config = checkpoint.config.get("text_config", checkpoint.config)
-    return tokens <= (config.get("max_position_embeddings") or config.get("n_positions") or tokens)
-
-
 def usable_splits(checkpoint: Checkpoint, settings: Settings) -> list[int]:
-    return sorted({split for split in settings.splits if fits(checkpoint, split + SUFFIX_TOKENS + settings.max_tokens)})
+    room = context_length(checkpoint) - SUFFIX_TOKENS - settings.max_tokens
+    return sorted({split for split in settings.splits if split <= room})
 
 
 @dataclass
@@ -71,7 +68,7 @@ class Trial:
         self.failures: list[str] = []
         self.unseen_hit = self.keeps_answer = self.switched = False
         for case in (inputs.cases[case] for case in self.cases):
-            if not fits(request.checkpoint, len(case.ids) + 3 * settings.max_tokens + SUFFIX_TOKENS):
+            if len(case.ids) + 3 * settings.max_tokens + SUFFIX_TOKENS > context_length(request.checkpoint):
                 raise ParityError(
                     f'case "{case.id}" leaves no room in the model\'s context for three answers; shorten it, or lower '
                     "max_tokens"
@@ -79,11 +76,7 @@ class Trial:
 
     def serve(self, session: Session, loaded: Loaded) -> None:
         self.client.use(session)
-        # No store can hold a random prompt, whatever earlier runs left in it. It starts alike, so that runs repeat.
-        unseen = [self.inputs.width - 2, *(secrets.randbelow(self.inputs.width) for _ in range(UNSEEN_TOKENS))]
-        item, cached, _ = self.client.try_out(unseen, replace(self.full, max_tokens=1, stop_ids=()))
-        self.unseen_hit = 2 * (cached or 0) > UNSEEN_TOKENS
-        if item.digest is not None:
+        if self._unseen().digest is not None:
             self.brief = replace(self.full, max_tokens=min(self.full.max_tokens, STEPS_WITH_LOGITS))
         self._receipts(loaded.order)
         self.client.forget()
@@ -96,9 +89,18 @@ class Trial:
                 with self._going_on():
                     self._warm(asked, self.brief)
         with self._going_on():
+            self._unseen()  # again, for a store that claims a hit whenever it holds anything
+        with self._going_on():
             self._splits()
         if not self.client.items["warm"]:
             raise EngineError(self.failures[0])
+
+    def _unseen(self) -> Item:
+        """No store can hold a random prompt, whatever earlier runs left in it. It starts alike, so that runs repeat."""
+        unseen = [self.inputs.width - 2, *(secrets.randbelow(self.inputs.width) for _ in range(UNSEEN_TOKENS))]
+        item, cached, _ = self.client.try_out(unseen, replace(self.full, max_tokens=1, stop_ids=()))
+        self.unseen_hit |= 2 * (cached or 0) > UNSEEN_TOKENS
+        return item
 
     @contextmanager
     def _going_on(self) -> Iterator[None]:
@@ -117,7 +119,9 @@ class Trial:
         save: bool = False,
         state: bool = False,
     ) -> list[Item]:
-        saved = self.folder / f"saved-{len(self.client.requests)}" if save and "save" in self.client.offers else None
+        # A store that cannot be emptied is asked again either cold or restored, and the receipts' case must be cold.
+        save &= "save" in self.client.offers and ("forget" in self.client.offers or asked[0].case != self.cases[0])
+        saved = self.folder / f"saved-{len(self.client.requests)}" if save else None
         if saved:
             self.client.session.apply(reuse.save, saved)
         items = self.client.ask(mode, asked, sampling, state)
@@ -137,6 +141,7 @@ class Trial:
                 for ids in [cold.state.ids]
             ]
         top_k = settings.top_k if settings.top_k < self.inputs.width else 0
+        errors = []
         for temperature, prompt, joint, tokens in track(runs, f"{self.label}: receipts"):
             sampling = Sampling(tokens, temperature, top_k, settings.top_p, settings.seed, order=order)
             self.client.forget()
@@ -145,9 +150,12 @@ class Trial:
                 asked = self.client.item(case, [*prompt, *cold.tokens, joint], "warm")
                 (warm,) = self._warm([asked], sampling, "seeded", recompute=True, save=True, state=True)
             except EngineError as error:
-                self.notes.append(scrub(f"The candidate gave no receipt at temperature {temperature:g} ({error})."))
+                errors.append(scrub(str(error)))
+                self.notes.append(f"The candidate gave no receipt at temperature {temperature:g} ({errors[-1]}).")
                 continue
             self.client.requests[cold.key].temperature = self.client.requests[warm.key].temperature = temperature
+        if len(errors) < len(runs):  # with no receipt at all, the check of receipts says what to do
+            self.failures += errors
         ours = [request.state.ids for request in self.client.requests if request.state]
         for receipt in pinned if "replay" in self.client.offers else []:
             if receipt.state.ids not in ours:
@@ -214,7 +222,8 @@ class Trial:
             # With no way to empty its store, the longest prompt is cold only if it comes before those that it extends.
             for again in track(self.again[::-1], f"{self.label}: recomputing and restoring"):
                 with self._going_on():
-                    self._repeat(again, "cold", "recomputed")
+                    if "forget" in client.offers or not again.saved:  # or that state would hide the restored one
+                        self._repeat(again, "cold", "recomputed")
                     if again.saved:
                         self._repeat(again, "restored", "restored")
             saves = "save" in client.offers
@@ -263,8 +272,9 @@ class Trial:
             return
         finally:
             shutil.rmtree(altered.folder)
-        for turn, (case, prompt) in enumerate(track(list(prompts.items()), f"{self.label}: after other weights")):
-            other = answers[case]
-            asked = client.item(case, prompt + (other.tokens + prompt[-1:]) * (turn % 2), "switched")
+        # The latest comes first, and is continued: a small store holds no other, and not every store can crop.
+        for turn, case in enumerate(track([*prompts][::-1], f"{self.label}: after other weights")):
+            prompt, other, continues = prompts[case], answers[case], turn % 2 == 0
+            asked = client.item(case, prompt + (other.tokens + prompt[-1:]) * continues, "switched")
             (item,) = client.ask("switched", [asked], self.brief)
-            self.switched |= not turn % 2 and (item.tokens, item.digest) != (other.tokens, other.digest)
+            self.switched |= not continues and (item.tokens, item.digest) != (other.tokens, other.digest)
