@@ -10,7 +10,7 @@ import numpy as np
 from plants import stock
 
 from parity_lib import Generation
-from parity_lib.engines.drafters import Lookup, SmallModel
+from parity_lib.engines.drafters import Draft, Lookup, SmallModel
 from parity_lib.engines.loop import Loop
 from parity_lib.engines.torch_speculation import CachedRows
 from parity_lib.sampling import distribution, draw
@@ -62,6 +62,25 @@ class FirstDraftUnchecked(Loop):
 class StopInsideBlockIgnored(Loop):
     def cut(self, block, sampling):
         return block
+
+
+class PrefillsAndIgnoresAStop(StopInsideBlockIgnored):
+    """Its first token is never drafted, and counts as a cycle."""
+
+    def advance(self, branch, draft, logits, sampling, rng):
+        if branch.tokens:
+            return super().advance(branch, draft, logits, sampling, rng)
+        return len(draft.tokens) + super().advance(branch, Draft(), logits[:1], sampling, rng)
+
+
+def listing_only_drafts(kind):
+    """Its cycles leave out the passes in which nothing was drafted."""
+
+    def generate(self, prompts, sampling):
+        found = kind.generate(self, prompts, sampling)
+        return [replace(each, cycles=[cycle for cycle in each.cycles if cycle[0]]) for each in found]
+
+    return type(kind.__name__, (kind,), {"generate": generate})
 
 
 class RowsRewoundAlike(Loop):

@@ -68,6 +68,17 @@ def test_a_greedy_fault_is_different(speculate, drafter, fault, checks, more):
         assert result.forks()["step"].min() > 64
 
 
+@pytest.mark.parametrize(("kind", "verdict"), [(Loop, "equivalent"), (speculators.StopInsideBlockIgnored, "different")])
+def test_a_block_is_found_where_the_cycles_leave_passes_out(speculate, kind, verdict):
+    result = speculate(candidate(speculators.listing_only_drafts(kind)))
+    assert (result.verdict, verdicts(result)[STOP]) == (verdict, verdict)
+    assert noted(result, "give (0, 0)")
+
+
+def test_a_stop_is_not_left_to_the_prefill(speculate):
+    assert failing(speculate(candidate(speculators.PrefillsAndIgnoresAStop))) == {STOP}
+
+
 def test_a_cache_that_transformers_does_not_rewind(speculate, monkeypatch):
     monkeypatch.setattr("transformers.cache_utils.DynamicLayer.crop", lambda layer, count: None)
     monkeypatch.setattr("parity_lib.engines.torch_speculation.has_rows", lambda model: False)

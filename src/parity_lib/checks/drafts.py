@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 
 from parity_lib.checks.verdicts import Check, Verdict, count, figure
-from parity_lib.evidence.cycles import cycles_of, prefilled
+from parity_lib.evidence.cycles import cycles_of, has_gaps, prefilled
 from parity_lib.evidence.records import Block, Evidence, Rung
 
 COLUMNS = ["case", "item", "start", "drafted", "accepted", "rejected", "last", "tokens"]
@@ -100,6 +100,11 @@ def draft_notes(evidence: Evidence) -> list[str]:
     notes, cross = [], evidence.parameters.get("cross")
     rungs = evidence.rungs[:1]
     for block in filter(None, (rung.block("alone") for rung in rungs)):
+        if has_gaps(block.items):
+            notes.append(
+                "Its cycles leave out some of its tokens, so tokens per cycle is too high, and a fork may be put down "
+                "to the wrong source; give (0, 0) for each pass that drafted nothing."
+            )
         spans = [item.span(evidence.inputs) for item in block.items]
         if cross and not any(span.start < cross < len(span.ids) for span in spans):
             notes.append(

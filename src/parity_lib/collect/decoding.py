@@ -1,6 +1,6 @@
 """The passes that speculation and sampling add: plain decoding, stop tokens inside a block, and a sample."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from itertools import count, cycle, islice
 from pathlib import Path
@@ -10,13 +10,14 @@ import numpy as np
 from parity_lib.collect.lengths import crossing_id
 from parity_lib.collect.passes import LARGEST_BATCH, decode_all, scores_path, section_of
 from parity_lib.engines.session import Session
-from parity_lib.evidence.cycles import cycles_of, prefilled
+from parity_lib.evidence.cycles import cycles_of, has_gaps, prefilled, uncounted
 from parity_lib.evidence.inputs import Inputs
 from parity_lib.evidence.records import Item, Section
 from parity_lib.progress import track
 from parity_lib.sampling import Sampling
 
 MOST_STOPS = 8
+SEARCHED_STOPS = 24
 SAMPLED_PROMPTS = 8
 TWINS, TWIN_TOKENS = 3, 12
 PROGRESS_STEPS = 20
@@ -41,30 +42,51 @@ def decode_stops(
     session: Session, inputs: Inputs, alone: Section, sampling: Sampling, folder: Path, label: str
 ) -> Section | None:
     """Decode again, with a token that was accepted inside a block made a stop token. Natural ones are too rare."""
-    start = prefilled(alone.items)
-    best = [min(found, key=lambda pair: pair[0]) for item in alone.items if (found := list(_stops(item, start)))]
-    best.sort(key=lambda pair: (pair[0][0], len(inputs.cases[pair[1].case].ids)))
+    chosen = _searched_stops(alone.items) if has_gaps(alone.items) else _cheapest_stops(alone.items, inputs)
     items = []
-    for _, asked in track(best[:MOST_STOPS], f"{label}: stop tokens inside a block"):
+    for asked in track(chosen, f"{label}: stop tokens inside a block"):
         assert asked.stop is not None
         left = (inputs.cases[asked.case].max_tokens or sampling.max_tokens) - len(asked.lead)
         stopping = replace(sampling, max_tokens=left, stop_ids=(*sampling.stop_ids, asked.stop))
-        items += session.generate([asked], stopping, [scores_path(folder, "stop", asked.case)])
+        items += session.generate([asked], stopping, [scores_path(folder, "stop", asked.key)])
     return section_of("stop", items, folder) if items else None
 
 
-def _stops(item: Item, start: int) -> Iterator[tuple[tuple[bool, int], Item]]:
-    """Each accepted draft that has a token after it, with what it costs to get there.
+def _cheapest_stops(items: list[Item], inputs: Inputs) -> list[Item]:
+    """One accepted draft from each of several cases."""
+    start, best = prefilled(items), []
+    # An engine that never accepts a draft in its first cycle may take that token from the prefill, and from no block.
+    earliest = int(not any(item.cycles[0][1] for item in items if item.cycles))
+    for item in items:
+        steps = (block.start + index for block in cycles_of(item, start) for index in range(block.accepted))
+        found = [((step < earliest, bool(asked.lead), step), asked) for step, asked in _stops(item, steps, start)]
+        best += sorted(found, key=lambda pair: pair[0])[:1]
+    best.sort(key=lambda pair: (pair[0][:2], len(inputs.cases[pair[1].case].ids)))
+    return [asked for _, asked in best[:MOST_STOPS]]
+
+
+def _searched_stops(items: list[Item]) -> list[Item]:
+    """Every step at which a case's longest block may lie, for the cases that leave the least doubt."""
+    found: list[Item] = []
+    for item in sorted(items, key=uncounted):
+        block = max(cycles_of(item, 0), key=lambda block: block.accepted, default=None)
+        if block and block.accepted and len(found) < SEARCHED_STOPS:
+            steps = range(block.start, block.start + block.accepted + uncounted(item))
+            found += [asked for _, asked in _stops(item, steps, 0)]
+    return [asked.model_copy(update={"number": number}) for number, asked in enumerate(found)]
+
+
+def _stops(item: Item, steps: Iterable[int], start: int) -> Iterator[tuple[int, Item]]:
+    """The token at each of these steps that has another after it, made a stop, with the step at which it should come.
 
     An earlier copy of it would stop the generation first, so the text up to that copy is moved into the prompt. That
     may shift the blocks, and is the second choice.
     """
-    for block in cycles_of(item, start):
-        for step in range(block.start, min(block.start + block.accepted, len(item.tokens) - 1)):
-            token = item.tokens[step]
-            lead = max((index + 1 for index in range(step) if item.tokens[index] == token), default=0)
-            if not lead or step - lead >= start:
-                yield (lead > 0, step - lead), Item(case=item.case, lead=item.tokens[:lead], stop=token)
+    for step in (step for step in steps if step < len(item.tokens) - 1):
+        token = item.tokens[step]
+        lead = max((index + 1 for index in range(step) if item.tokens[index] == token), default=0)
+        if not lead or step - lead >= start:
+            yield step - lead, Item(case=item.case, lead=item.tokens[:lead], stop=token)
 
 
 def sampled_prompts(inputs: Inputs, cross: int | None) -> list[int]:

@@ -17,11 +17,19 @@ class Cycle:
     last: bool
 
 
+def uncounted(item: Item) -> int:
+    """How many of its tokens are in no cycle."""
+    return max(len(item.tokens) - sum(accepted + 1 for _, accepted in item.cycles), 0) if item.cycles else 0
+
+
+def has_gaps(items: Sequence[Item]) -> bool:
+    """Whether the engine leaves out passes that drafted nothing, so that a cycle may lie later than it seems to."""
+    return any(uncounted(item) > 1 for item in items)
+
+
 def prefilled(items: Sequence[Item]) -> int:
     """1 for an engine whose first token comes from the prefill and is in no cycle; otherwise 0."""
-    return int(
-        any(len(item.tokens) > sum(accepted + 1 for _, accepted in item.cycles) for item in items if item.cycles)
-    )
+    return int(any(map(uncounted, items)))
 
 
 def cycles_of(item: Item, start: int) -> Iterator[Cycle]:
