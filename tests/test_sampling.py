@@ -72,6 +72,7 @@ def test_a_checkpoint_s_own_sampling_settings_are_overridden(sampled):
     assert result.passed, result
     assert "would have caught a temperature off by" in reason(result, SAMPLING)
     assert "later rows of a batch" in set(result.bias()["part"])
+    assert noted(result, "filters and their order were not checked")
 
 
 def test_an_engine_that_cannot_sample_does_not_pass(sampled):

@@ -112,7 +112,7 @@ class RungAnalysis:
         return [defect], "" if idle else self._summary(block)
 
     def _stopping(self, block: Block) -> tuple[list[Finding | None], str]:
-        ended = sum(item.ending == "silent" or item.tokens[-1] == item.stop for item in block.items)
+        ended = len({item.case for item in block.items if item.ending == "silent" or item.tokens[-1] == item.stop})
         idle: Finding = ("inconclusive", "no generation came again to the token that was made a stop; add cases")
         summary = (
             f"in {count(ended, 'case')}, a draft that it had accepted inside a block was made a stop, and it stopped"

@@ -181,6 +181,8 @@ class _Recorder:
         except EngineError as error:
             self.notes.append(scrub(f"The candidate could not sample ({error})."))
             return None
+        if not sampling.top_k and sampling.top_p == 1:
+            self.notes.append("The sampler's filters and their order were not checked: set top_k and top_p.")
         try:
             if loaded.shows_drafter and not self.portable:
                 for item in track(section.items, f"{label}: the drafter"):
