@@ -50,6 +50,7 @@ def every_kernel(storage):
 def test_every_kernel_compiles(arch, storage, tmp_path):
     """In one file, since nvcc spends its time on the headers."""
     sources = [lowered(source, arch, *variant)[1].kernel_source for source, *variant in every_kernel(storage)]
+    assert {"cudaGridDependencySynchronize" in text for text in sources} == {arch == "sm_90a"}
     (tmp_path / "all.cu").write_text("".join(text.replace("_kernel(", f"_{n}(") for n, text in enumerate(sources)))
     headers = [f"-I{tilelang.env.TILELANG_TEMPLATE_PATH}", f"-I{tilelang.env.CUTLASS_INCLUDE_DIR}"]
     command = [get_nvcc_compiler(), "-std=c++20", "-w", "--cubin", f"-arch={arch}", *target.CUDA_FLAGS, *headers]

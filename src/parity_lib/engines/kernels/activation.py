@@ -28,6 +28,7 @@ def source(target: Target, storage: str, function: str, gated: bool) -> Any:
         x: T.Tensor((M, N), storage), times: T.Tensor((M, N), storage), y: T.Tensor((M, N), storage)
     ) -> None:
         with target.grid(M) as row:
+            target.await_inputs()
             for j in target.lanes(N):
                 given = widen(x[row, j])
                 value = FUNCTIONS[function](given)

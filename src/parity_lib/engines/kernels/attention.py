@@ -71,6 +71,7 @@ def mask_source(target: Target) -> Any:
         tokens: T.int32,
     ) -> None:
         with target.grid(tiles, key_tiles, batch) as (tile, key_tile, b):
+            target.await_inputs()
             seen = target.tile((KEYS,), "int32")
             for j in target.lanes(KEYS):
                 seen[j] = 0
@@ -137,6 +138,7 @@ def source(target: Target, storage: str, width: int, group: int, tokens: int) ->
         scale: T.float32,
     ) -> None:
         with target.grid(tiles, heads, batch) as (tile, head, b):
+            target.await_inputs()
             query = target.tile((width, lanes), "float32")
             sums = target.tile((width, lanes), "float32")
             staged = target.tile((KEYS, width), "float32")

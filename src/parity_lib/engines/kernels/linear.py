@@ -132,6 +132,7 @@ def cuda_source(target: Target, storage: str) -> Any:
         y: T.Tensor((M, panels, side), storage),
     ) -> None:
         with target.grid(T.ceildiv(M, side), panels) as (b, p):
+            target.await_inputs()
             x_tile = T.alloc_shared((side, depth + exact), dtype)  # an odd stride spreads a column over the banks
             w_tile = T.alloc_shared((side, depth + exact), dtype)
             sums = T.alloc_fragment((side, side), "float32")

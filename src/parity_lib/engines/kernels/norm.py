@@ -53,6 +53,7 @@ def source(target: Target, storage: str, centred: bool, biased: bool) -> Any:
         epsilon: T.float32,
     ) -> None:
         with target.grid(M) as row:
+            target.await_inputs()
             partial = target.tile((LANES,), "float32")
             centre = T.alloc_local((1,), "float32")
             variance = T.alloc_local((1,), "float32")

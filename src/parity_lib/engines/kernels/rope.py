@@ -30,6 +30,7 @@ def source(target: Target, storage: str, half: int) -> Any:
         y: T.Tensor((M, heads, 2, half), storage),
     ) -> None:
         with target.grid(M, heads) as (row, head):
+            target.await_inputs()
             for side in target.rows(2):
                 for i in target.columns(half):
                     turned = widen(x[row, head, 1 - side, i]) * widen(sines[row, side, i])

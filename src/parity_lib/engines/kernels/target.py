@@ -61,6 +61,11 @@ class Target:
         if self.arch:
             T.evaluate(T.sync_threads())
 
+    def await_inputs(self) -> None:
+        """A kernel's first step. From sm_90 on, TileLang's launch lets it start before the last one's writes show."""
+        if self.arch and int(self.arch.removeprefix("sm_").rstrip("a")) >= 90:
+            T.evaluate(T.pdl_sync())
+
     def grid(self, *blocks: Any) -> Any:
         """On a CPU the blocks go to threads only where TileLang can prove that they are independent.
 
