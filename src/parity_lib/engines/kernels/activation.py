@@ -29,9 +29,12 @@ def source(target: Target, storage: str, function: str, gated: bool) -> Any:
     ) -> None:
         with target.grid(M) as row:
             target.await_inputs()
+            # Stored, because TileLang would write out a named value at each use, and take minutes over the result.
+            value = T.alloc_local((1,), "float32")
+            value[0] = 0.0
             for j in target.lanes(N):
                 given = widen(x[row, j])
-                value = FUNCTIONS[function](given)
-                y[row, j] = narrow(value * widen(times[row, j]) if gated else value, storage)
+                value[0] = FUNCTIONS[function](given)
+                y[row, j] = narrow(value[0] * widen(times[row, j]) if gated else value[0], storage)
 
     return activation.with_attr("global_symbol", f"gated_{function}" if gated else function)

@@ -84,7 +84,7 @@ def gelu(x: Any) -> Any:
     t = 2.0 / fma(T.Select(x < 0.0, -x, x), constant(math.sqrt(0.5)), 2.0)
     u = t + t - 1.0
     tail = exp(x * x * -0.5) * t * polynomial(TAIL, u)
-    return x * T.Select(x < 0.0, tail, 1.0 - tail)
+    return x * fma(tail, T.Select(x < 0.0, 1.0, -1.0), T.Select(x < 0.0, 0.0, 1.0))
 
 
 @T.macro
