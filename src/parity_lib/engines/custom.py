@@ -18,10 +18,7 @@ def load(request: Load) -> Runner:
     function = find_function(request.engine)
     model = request.checkpoint.name
     model = str(request.checkpoint.folder) if model.startswith("~") else model
-    takes_dtype = _accepts(function, 2)
-    if not takes_dtype and not _accepts(function, 1):
-        raise ParityError(f"{request.engine.name} must take (model, dtype), or (model) if it has one precision")
-    returned = function(model, request.dtype) if takes_dtype else function(model)
+    returned, takes_dtype = call(function, model, request)
     thing, tokenizer = returned if isinstance(returned, tuple) and len(returned) == 2 else (returned, None)
     runner = _adopt(thing, request.engine.name)
     runner.takes_dtype, runner.function = takes_dtype, function
@@ -29,6 +26,15 @@ def load(request: Load) -> Runner:
     if not hasattr(runner.tokenizer, "apply_chat_template"):
         runner.tokenizer = None
     return runner
+
+
+def call(function: Callable[..., Any], model: str, request: Load) -> tuple[Any, bool]:
+    """What the user's function returns, and whether it took a dtype."""
+    if _accepts(function, 2):
+        return function(model, request.dtype), True
+    if _accepts(function, 1):
+        return function(model), False
+    raise ParityError(f"{request.engine.name} must take (model, dtype), or (model) if it has one precision")
 
 
 def _accepts(function: Callable[..., Any], count: int) -> bool:

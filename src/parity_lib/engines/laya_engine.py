@@ -70,10 +70,7 @@ def _spy(owner: Any, name: str) -> Any:
 def _users_agent(request: Load) -> tuple[Any, bool]:
     """The function gets the checkpoint's folder, so that it need not know of subfolders or revisions."""
     function, name = custom.find_function(request.engine), request.engine.name
-    takes_dtype = custom._accepts(function, 2)
-    if not takes_dtype and not custom._accepts(function, 1):
-        raise ParityError(f"{name} must take (model, dtype), or (model) if it has one precision")
-    agent = function(str(request.checkpoint.folder), *[request.dtype] * takes_dtype)
+    agent, takes_dtype = custom.call(function, str(request.checkpoint.folder), request)
     if not isinstance(agent, Agent | ONNXAgent):
         raise ParityError(
             f"{name} returned a {type(agent).__name__}; for a laya checkpoint it must return what laya.load does"
@@ -128,7 +125,7 @@ def _reorder(agent: Any) -> None:
         positions = options.get("position_ids", torch.arange(ids.shape[1], device=ids.device)[None])
         return arguments, options | {"position_ids": positions + agent.cfg.get("max_len", 512)}
 
-    if torch_engine._positions_are_relative(encoder):
+    if torch_engine.positions_are_relative(encoder):
         encoder.register_forward_pre_hook(shift, with_kwargs=True)
 
 

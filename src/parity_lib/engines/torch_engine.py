@@ -49,7 +49,7 @@ def load(request: Load) -> Runner:
         torch._dynamo.config.recompile_limit = MOST_COMPILATIONS
         torch._dynamo.config.fail_on_recompile_limit_hit = True
         model.forward = torch.compile(model.forward, dynamic=True)
-    shift = POSITION_SHIFT if request.reordering == "shifted" and _positions_are_relative(model) else 0
+    shift = POSITION_SHIFT if request.reordering == "shifted" and positions_are_relative(model) else 0
     runner = adopt(model, shift)
     if not request.engine.options:
         runner.router_margins = _watch_routers(model)
@@ -108,7 +108,7 @@ def _switch_attention(model: Any) -> None:
         model.set_attn_implementation("eager")
 
 
-def _positions_are_relative(model: Any) -> bool:
+def positions_are_relative(model: Any) -> bool:
     """Under RoPE a shift of all positions changes only the rounding, unless the frequencies depend on the length."""
     rope = getattr(model.config.get_text_config(), "rope_parameters", None)
     takes_positions = "position_ids" in inspect.signature(model.forward).parameters
