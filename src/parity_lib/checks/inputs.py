@@ -2,6 +2,7 @@
 
 from parity_lib.checks.verdicts import Check, count
 from parity_lib.evidence.records import Evidence
+from parity_lib.sampling import shared_length
 
 SHOWN_TOKENS = 4
 
@@ -24,8 +25,7 @@ def check_inputs(evidence: Evidence) -> Check | None:
         return Check("token ids", "identical", reason)
 
     case, (expected, found) = min(mismatches.items(), key=lambda entry: len(entry[1][0]))
-    pairs = enumerate(zip(expected, found, strict=False))
-    at = next((index for index, (one, other) in pairs if one != other), min(len(expected), len(found)))
+    at = shared_length(expected, found)
     reason = (
         f"its tokenizer gives other ids in {len(mismatches)} of {count(len(cases), 'case')}: from position {at} "
         f'of "{case}" it has {found[at : at + SHOWN_TOKENS]}, and the reference {expected[at : at + SHOWN_TOKENS]}'

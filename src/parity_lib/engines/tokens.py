@@ -10,6 +10,7 @@ from parity_lib.engines.checkpoint import Checkpoint
 from parity_lib.errors import ParityError
 from parity_lib.evidence.inputs import Encoded, Inputs, Task
 from parity_lib.fingerprints import fingerprint_value
+from parity_lib.sampling import shared_length
 from parity_lib.thresholds import Thresholds
 from parity_lib.workloads import Case, Workload
 
@@ -149,7 +150,7 @@ def _question(case: Case, tokenizer: Any, task: Task) -> tuple[list[int], list[i
     prompt = _render(case, tokenizer, [{"role": "user", "content": text}]) if chat else f"{text}\nAnswer: "
     special = task == "causal" and not chat
     answers = [tokenizer.encode(prompt + label, add_special_tokens=special) for label in labels]
-    fork = min(_common_prefix(first, second) for first, second in pairwise(answers))
+    fork = min(shared_length(first, second) for first, second in pairwise(answers))
     tokens = [answer[fork] for answer in answers if len(answer) > fork]
     if len(set(tokens)) < len(labels):
         raise ParityError(f'case "{case.id}": the tokenizer has no separate token for each of {", ".join(labels)}')
@@ -164,11 +165,6 @@ def _mask_some(ids: list[int], tokenizer: Any, seed: str) -> list[int]:
         return ids
     rng, special = random.Random(seed), set(tokenizer.all_special_ids)
     return [tokenizer.mask_token_id if token not in special and rng.random() < MASKED_SHARE else token for token in ids]
-
-
-def _common_prefix(first: Sequence[int], second: Sequence[int]) -> int:
-    pairs = enumerate(zip(first, second, strict=False))
-    return next((index for index, (one, other) in pairs if one != other), min(len(first), len(second)))
 
 
 def _group(cases: list[Encoded], sources: list[Case], task: Task) -> None:
