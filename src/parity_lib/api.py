@@ -1,5 +1,6 @@
 """A whole comparison, or a whole recording, in one call."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,7 @@ from parity_lib.collect.prepare import choose_workload, tokenize
 from parity_lib.collect.record import record
 from parity_lib.engines.spec import RECORDING_FILE, parse_engine
 from parity_lib.errors import ParityError
-from parity_lib.evidence.records import Recording
+from parity_lib.evidence.records import Evidence, Recording
 from parity_lib.evidence.storage import recording_files
 from parity_lib.report.folder import claim, publish, result_files
 from parity_lib.settings import Settings
@@ -19,15 +20,23 @@ from parity_lib.settings import Settings
 
 def check(*, latency: bool = False, **parameters: Any) -> Result:
     """Compare a candidate with its reference. It takes the notebooks' parameters."""
-    settings = Settings(**parameters)
+
+    def gather(settings: Settings) -> Evidence:
+        workload = choose_workload(settings)
+        inputs = tokenize(workload, settings)
+        evidence = measure(record(workload, inputs, settings), inputs, settings)
+        if latency:
+            evidence.timings = time_paths(evidence, settings)
+        return evidence
+
+    return conclude(Settings(**parameters), gather)
+
+
+def conclude(settings: Settings, gather: Callable[[Settings], Evidence]) -> Result:
+    """Judge what `gather` finds, and keep it in `out`. A folder that cannot take it is refused before the work."""
     if settings.out_folder:
         claim(settings.out_folder)
-    workload = choose_workload(settings)
-    inputs = tokenize(workload, settings)
-    evidence = measure(record(workload, inputs, settings), inputs, settings)
-    if latency:
-        evidence.timings = time_paths(evidence, settings)
-    result = judge(evidence)
+    result = judge(gather(settings))
     if settings.out_folder:
         publish(settings.out_folder, result_files(result))
     return result

@@ -9,6 +9,8 @@ import traceback
 from collections.abc import Sequence
 from pathlib import Path
 
+from parity_lib.serving import commands as serving
+
 COULD_NOT_RUN = 2
 SHIPPED = "a shipped notebook, such as torch or mlx (`parity doctor` lists them)"
 RECORD_OPTIONS = ("dtype", "device", "workload", "limit", "max_tokens", "seed", "subfolder", "trust_remote_code")
@@ -54,6 +56,8 @@ def build_parser() -> argparse.ArgumentParser:
     new.add_argument("notebook", metavar="NAME", help=SHIPPED)
     new.add_argument("path", nargs="?", type=Path, metavar="PATH", help="where to put it (default: NAME.ipynb)")
     new.set_defaults(command=_new)
+
+    serving.add_commands(commands)
 
     doctor = commands.add_parser("doctor", help="list the engines and devices that work here")
     doctor.set_defaults(command=_doctor)

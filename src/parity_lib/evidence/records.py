@@ -5,11 +5,14 @@ from typing import Any, Literal
 import numpy as np
 from pydantic import BaseModel, ConfigDict, PrivateAttr
 
+from parity_lib.evidence.conversion import Conversion
+from parity_lib.evidence.diagnosis import Diagnosis
 from parity_lib.evidence.draws import Draws
 from parity_lib.evidence.inputs import Inputs
 from parity_lib.evidence.kernels import Invariance, KernelTrial, KernelUse
 from parity_lib.evidence.masks import Masks
 from parity_lib.evidence.receipts import Baseline, Reuse
+from parity_lib.evidence.scoreboard import Scoreboard
 from parity_lib.evidence.trace import ANY_STOP, Errors, Span, Trace
 from parity_lib.precision import Precision
 from parity_lib.sampling import Sampling
@@ -260,10 +263,14 @@ class Evidence(BaseModel):
     invariance: list[Invariance] = []
     masks: Masks | None = None
     """From the grammar notebook, in place of the rungs."""
+    scoreboard: Scoreboard | None = None
+    """From the faults notebook, in place of the rungs."""
+    conversion: Conversion | None = None
+    diagnosis: Diagnosis | None = None
 
     def __repr__(self) -> str:
-        if self.masks is not None:
-            return repr(self.masks)
+        if instead := self.masks or self.scoreboard:
+            return repr(instead)
         precisions = " and ".join(rung.precision for rung in self.rungs)
         return f"Evidence for {self.scored_positions:,} scored positions, in {precisions}"
 

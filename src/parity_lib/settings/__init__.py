@@ -1,12 +1,10 @@
 """The parameters of a run, checked before any model loads."""
 
-import os
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-import yaml
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, field_validator, model_validator
 
 from parity_lib.engines.spec import parse_engine
@@ -14,51 +12,33 @@ from parity_lib.errors import ParityError, explain, suggest
 from parity_lib.evidence.masks import OPTIONAL
 from parity_lib.precision import PRECISIONS, Precision
 from parity_lib.privacy import public_name
+from parity_lib.settings.checkpoint import CheckpointSettings
+from parity_lib.settings.diagnosis import DiagnosisSettings
+from parity_lib.settings.fields import Count, Engine, Natural, Temperature, Text, a_number, as_list
+from parity_lib.settings.scoreboard import ScoreboardSettings
+from parity_lib.settings.server import ServerSettings
 from parity_lib.workloads import locate_workload
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CHOICES = {"dtype": PRECISIONS, "require": ("equivalent", "identical"), "loop": ("auto", "parity")}
+NOTHING = ("None", "none", "null")
 DRAFTS = ("lookup", "mtp")
 SAMPLING = ("temperature", "top_k", "top_p", "samples")
 DRAFTING = ("draft", "depth", "loop", "adaptive", "draft_vocabulary", "long_tokens", "cross", "speculative")
 GRAMMAR = ("engine", "grammar", "skip")
 CACHING = ("caching", "temperatures", "splits", "baseline")
 DEVICES = ("auto", "cpu", "cuda", "mps")
+SHOWN_IF_SET = (
+    "subfolder",
+    *GRAMMAR,
+    *CheckpointSettings.model_fields,
+    *ServerSettings.model_fields,
+    *DiagnosisSettings.model_fields,
+    *ScoreboardSettings.model_fields,
+)
 
 
-def _text(value: Any) -> Any:
-    if isinstance(value, os.PathLike):
-        return os.fspath(value)
-    if isinstance(value, int | float):
-        raise ValueError(f"expected text and got {value!r}; papermill's -p turns digits into numbers, so use -r")
-    if isinstance(value, str) and not value.strip():
-        raise ValueError("is empty")
-    return value
-
-
-def _number(value: Any) -> Any:
-    if isinstance(value, bool):
-        raise ValueError(f"expected a number and got {value}")
-    return value
-
-
-def _listed(value: Any) -> Any:
-    """A command line gives `[0.6, 1.0]` or `0.6,1.0` as text."""
-    try:
-        value = yaml.safe_load(f"[{value.strip().strip('[]()')}]") if isinstance(value, str) else value
-    except yaml.YAMLError:
-        raise ValueError(f'expected a list of numbers and got "{value}"') from None
-    values = list(value) if isinstance(value, list | tuple) else [value]
-    return [each for index, each in enumerate(values) if each not in values[:index]]
-
-
-Text = Annotated[str, BeforeValidator(_text)]
-Engine = Annotated[str | Callable[..., Any], BeforeValidator(_text)]
-Count = Annotated[int, BeforeValidator(_number), Field(gt=0)]
-Temperature = Annotated[float, BeforeValidator(_number), Field(ge=0, allow_inf_nan=False)]
-
-
-class Settings(BaseModel):
+class Settings(CheckpointSettings, ServerSettings, DiagnosisSettings, ScoreboardSettings, BaseModel):
     """What to compare, on what, and how strictly. docs/parameters.md describes each field."""
 
     model_config = ConfigDict(frozen=True, protected_namespaces=())
@@ -74,10 +54,10 @@ class Settings(BaseModel):
     limit: Count | None = None
     max_tokens: Count = 12
     long_tokens: Count | None = None
-    cross: Annotated[int, BeforeValidator(_number), Field(gt=1)] | None = None
+    cross: Annotated[int, BeforeValidator(a_number), Field(gt=1)] | None = None
     temperature: Temperature = 0.0
-    top_k: Annotated[int, BeforeValidator(_number), Field(ge=0)] = 0
-    top_p: Annotated[float, BeforeValidator(_number), Field(gt=0, le=1)] = 1.0
+    top_k: Natural = 0
+    top_p: Annotated[float, BeforeValidator(a_number), Field(gt=0, le=1)] = 1.0
     samples: Count = 2000
     draft: Text | None = None
     depth: Count = 4
@@ -86,15 +66,15 @@ class Settings(BaseModel):
     draft_vocabulary: Count | None = None
     speculative: bool = False
     caching: bool = False
-    temperatures: Annotated[list[Temperature], BeforeValidator(_listed), Field(min_length=1)] = [0.6, 1.0]
-    splits: Annotated[list[Annotated[Count, Field(gt=1)]], BeforeValidator(_listed)] = [63, 64, 65, 255, 256, 257]
+    temperatures: Annotated[list[Temperature], BeforeValidator(as_list), Field(min_length=1)] = [0.6, 1.0]
+    splits: Annotated[list[Annotated[Count, Field(gt=1)]], BeforeValidator(as_list)] = [63, 64, 65, 255, 256, 257]
     baseline: Text | None = None
     engine: Text = "auto"
     grammar: Text | dict[str, Any] | None = None
     skip: list[str] = []
-    seed: Annotated[int, BeforeValidator(_number), Field(ge=0)] = 0
+    seed: Natural = 0
     require: Literal["equivalent", "identical"] = "equivalent"
-    budget: Annotated[float, BeforeValidator(_number), Field(gt=0, allow_inf_nan=False)] | None = None
+    budget: Annotated[float, BeforeValidator(a_number), Field(gt=0, allow_inf_nan=False)] | None = None
     trust_remote_code: bool = False
     out: Text | None = None
 
@@ -105,15 +85,11 @@ class Settings(BaseModel):
         except ValidationError as error:
             raise ParityError(f"parameter {explain(error)}") from None
 
-    @field_validator("subfolder", "candidate_model", "grammar", "limit", "budget", "out", mode="before")
+    @field_validator("*", mode="before")
     @classmethod
-    def _none_as_text(cls, value: Any) -> Any:
-        return None if value in ("None", "none", "null") else value
-
-    @field_validator("long_tokens", "cross", "draft", "draft_vocabulary", "baseline", mode="before")
-    @classmethod
-    def _none_as_text_too(cls, value: Any) -> Any:
-        return cls._none_as_text(value)
+    def _none_as_text(cls, value: Any, info: Any) -> Any:
+        optional = cls.model_fields[info.field_name].default is None
+        return None if optional and value in NOTHING else value
 
     @field_validator(*CHOICES, mode="before")
     @classmethod
@@ -126,7 +102,7 @@ class Settings(BaseModel):
     @field_validator("skip", mode="before")
     @classmethod
     def _trials_to_skip(cls, value: Any) -> Any:
-        names = cls._none_as_text(value) or []
+        names = [] if value in (None, *NOTHING) else value
         names = names.replace(",", " ").split() if isinstance(names, str) else names
         for name in names if isinstance(names, list | tuple) else []:
             if str(name) not in OPTIONAL:
@@ -168,11 +144,9 @@ class Settings(BaseModel):
         """The parameters as a report shows them: without `out`, and with no path of this machine."""
         values = dict(self) | {role: parse_engine(getattr(self, role)).name for role in ("candidate", "reference")}
         del values["out"]
-        for name in GRAMMAR:
+        for name in SHOWN_IF_SET:
             if values[name] == type(self).model_fields[name].default:
                 del values[name]
-        if self.subfolder is None:
-            del values["subfolder"]
         return {name: public_name(value) if isinstance(value, str) else value for name, value in values.items()}
 
     @property

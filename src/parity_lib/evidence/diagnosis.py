@@ -1,0 +1,7 @@
+"""What is kept of the search for a cause."""
+
+from pydantic import BaseModel
+
+
+class Diagnosis(BaseModel):
+    pass

@@ -1,0 +1,1 @@
+"""The gate: proofs of checkpoints, and launching a server only on one."""

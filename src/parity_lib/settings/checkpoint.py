@@ -1,0 +1,7 @@
+"""The parameters of exporting and proving a checkpoint."""
+
+from pydantic import BaseModel
+
+
+class CheckpointSettings(BaseModel):
+    pass

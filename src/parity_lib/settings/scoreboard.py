@@ -1,0 +1,7 @@
+"""The parameters of the scoreboard."""
+
+from pydantic import BaseModel
+
+
+class ScoreboardSettings(BaseModel):
+    pass
