@@ -26,6 +26,8 @@ _HOMES = {
     "fingerprints": ("fingerprint_array",),
     "grammar_api": ("check_grammar",),
     "report.live": ("Report",),
+    "review.diff": ("diff",),
+    "review.verify": ("verify",),
     "sampling": ("Generation", "Sampling"),
     "settings": ("Settings",),
     "workloads": ("load_workload",),

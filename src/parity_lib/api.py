@@ -15,6 +15,7 @@ from parity_lib.errors import ParityError
 from parity_lib.evidence.records import Evidence, Recording
 from parity_lib.evidence.storage import recording_files
 from parity_lib.report.folder import claim, publish, result_files
+from parity_lib.review.sources import snapshot
 from parity_lib.settings import Settings
 
 
@@ -36,9 +37,10 @@ def conclude(settings: Settings, gather: Callable[[Settings], Evidence]) -> Resu
     """Judge what `gather` finds, and keep it in `out`. A folder that cannot take it is refused before the work."""
     if settings.out_folder:
         claim(settings.out_folder)
+    sources = snapshot(dict(settings)) if settings.out_folder else {}
     result = judge(gather(settings))
     if settings.out_folder:
-        publish(settings.out_folder, result_files(result))
+        publish(settings.out_folder, result_files(result, sources))
     return result
 
 

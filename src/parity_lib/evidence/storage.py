@@ -9,9 +9,10 @@ from typing import Any, TypeVar
 import numpy as np
 from pydantic import BaseModel, ValidationError
 from safetensors import SafetensorError
-from safetensors.numpy import load_file, save
+from safetensors.numpy import load, save
 
 from parity_lib.arrays import Array
+from parity_lib.documents import DIGEST, MOST_BYTES, read_bytes, read_json, read_record, with_digest
 from parity_lib.engines.spec import RECORDING_FILE
 from parity_lib.errors import ParityError, explain
 from parity_lib.evidence.records import Evidence, Recording
@@ -21,33 +22,60 @@ Record = TypeVar("Record", bound=BaseModel)
 EVIDENCE_FILE = "evidence.json"
 ARRAYS_FILE = "arrays.safetensors"
 TIMINGS_FILE = "timings.json"
+TIMINGS_FORMAT = "parity-timings/1"
+MOST_ARRAY_BYTES = 8 * MOST_BYTES
 
 
 def evidence_files(evidence: Evidence) -> dict[str, bytes]:
-    """Timings get a file of their own, since they alone change when a run is repeated."""
-    fields = evidence.model_dump()
-    timings = json.dumps(fields.pop("timings")).encode()
-    return _files(EVIDENCE_FILE, fields) | {TIMINGS_FILE: timings}
+    """The timings, and every field named `seconds`, get a file of their own: they alone change in a repeated run."""
+    fields, seconds = evidence.model_dump(), dict[str, Any]()
+    turns = fields.pop("timings")
+    document, arrays = _take_apart(fields, seconds)
+    timings = with_digest({"format": TIMINGS_FORMAT, "of": document[DIGEST], "turns": turns, "seconds": seconds})
+    return {ARRAYS_FILE: arrays, EVIDENCE_FILE: _compact(document), TIMINGS_FILE: _compact(timings)}
 
 
 def recording_files(recording: Recording) -> dict[str, bytes]:
-    return _files(RECORDING_FILE, recording.model_dump())
+    document, arrays = _take_apart(recording.model_dump(), None)
+    return {ARRAYS_FILE: arrays, RECORDING_FILE: _compact(document)}
 
 
 def load_evidence(folder: str | Path) -> Evidence:
     """Read the evidence of the report in this folder."""
-    return _load(Evidence, Path(folder) / "evidence" / EVIDENCE_FILE, timings=TIMINGS_FILE)
+    path = Path(folder) / "evidence" / EVIDENCE_FILE
+    document = read_record(path, Evidence.model_fields["format"].default)
+    if DIGEST not in document:  # evidence may also come without a digest, and then with a bare list of turns
+        return _put_together(Evidence, path, document | {"timings": read_json(path.with_name(TIMINGS_FILE))})
+    timings = read_record(path.with_name(TIMINGS_FILE), TIMINGS_FORMAT)
+    if timings.get("of") != document[DIGEST]:
+        raise ParityError(f"{path.with_name(TIMINGS_FILE)} belongs to another run; copy the whole folder again")
+    return _put_together(Evidence, path, document | {"timings": timings.get("turns")}, timings.get("seconds"))
 
 
 def load_recording(folder: str | Path) -> Recording:
-    return _load(Recording, Path(folder) / RECORDING_FILE)
+    path = Path(folder) / RECORDING_FILE
+    return _put_together(Recording, path, read_record(path, Recording.model_fields["format"].default))
 
 
-def _files(name: str, fields: dict[str, Any]) -> dict[str, bytes]:
+def _compact(document: Any) -> bytes:
+    data = json.dumps(document, separators=(",", ":")).encode()
+    return _within(data, MOST_BYTES)
+
+
+def _within(data: bytes, most: int) -> bytes:
+    if len(data) > most:
+        raise ParityError(f"the evidence would pass the limit of {most >> 20:,} MiB for its file; lower limit")
+    return data
+
+
+def _take_apart(fields: dict[str, Any], seconds: dict[str, Any] | None) -> tuple[dict[str, Any], bytes]:
     arrays: dict[str, Array] = {}
     names: dict[tuple[Any, ...], str] = {}
 
     def plain(value: Any, where: str) -> Any:
+        if seconds is not None and where.endswith(".seconds") and isinstance(value, float | list):
+            seconds[where] = value
+            return {"$seconds": where}
         if isinstance(value, np.ndarray):
             # Equal arrays, such as the reference's under two precisions, are stored once.
             key = names.setdefault((value.dtype, value.shape, hashlib.sha256(value.tobytes()).digest()), where)
@@ -60,28 +88,32 @@ def _files(name: str, fields: dict[str, Any]) -> dict[str, bytes]:
         return str(value) if isinstance(value, float) and not math.isfinite(value) else value
 
     document = plain(fields, "")
-    data = save(arrays)
-    document["files"] = {ARRAYS_FILE: hashlib.sha256(data).hexdigest()}
-    return {ARRAYS_FILE: data, name: json.dumps(document, separators=(",", ":")).encode()}
+    data = _within(save(arrays), MOST_ARRAY_BYTES)
+    return with_digest(document | {"files": {ARRAYS_FILE: hashlib.sha256(data).hexdigest()}}), data
 
 
-def _load(kind: type[Record], path: Path, **beside: str) -> Record:
-    expected = kind.model_fields["format"].default
+def _put_together(kind: type[Record], path: Path, document: dict[str, Any], seconds: Any = None) -> Record:
+    def filled(value: Any) -> Any:
+        match value:
+            case {"$array": str(name)}:
+                return arrays[name]
+            case {"$seconds": str(name)}:
+                return seconds[name]
+            case dict():
+                return {key: filled(item) for key, item in value.items()}
+            case list():
+                return [filled(item) for item in value]
+        return value
+
+    data = read_bytes(path.with_name(ARRAYS_FILE), MOST_ARRAY_BYTES)
     try:
-        text = path.read_text(encoding="utf-8")
-        header = json.loads(text)
-        if header["format"] != expected:
-            raise ParityError(f'{path} has the format "{header["format"]}"; this version of parity reads "{expected}"')
-        arrays_path = path.with_name(ARRAYS_FILE)
-        if hashlib.sha256(arrays_path.read_bytes()).hexdigest() != header["files"][ARRAYS_FILE]:
-            raise ParityError(f"{arrays_path} is damaged, or belongs to another run; copy the whole folder again")
-        arrays = load_file(arrays_path)
-        fields = json.loads(text, object_hook=lambda value: arrays[value["$array"]] if "$array" in value else value)
-        fields |= {field: json.loads(path.with_name(name).read_bytes()) for field, name in beside.items()}
-        return kind.model_validate(fields)
-    except OSError as error:
-        raise ParityError(f"cannot read {error.filename}: {error.strerror}") from None
+        if hashlib.sha256(data).hexdigest() != document["files"][ARRAYS_FILE]:
+            raise ParityError(
+                f"{path.with_name(ARRAYS_FILE)} is damaged, or belongs to another run; copy the whole folder again"
+            )
+        arrays = load(data)
+        return kind.model_validate(filled(document))
     except ValidationError as error:
         raise ParityError(f"{path} is damaged: {explain(error)}") from None
-    except (ValueError, KeyError, TypeError, SafetensorError) as error:
+    except (ValueError, KeyError, TypeError, RecursionError, SafetensorError) as error:
         raise ParityError(f"{path} is damaged: {type(error).__name__}: {error}") from None

@@ -12,6 +12,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from parity_lib.documents import with_digest
 from parity_lib.errors import ParityError
 
 if TYPE_CHECKING:
@@ -24,6 +25,7 @@ RENDERED = (NOTEBOOK_FILE, HTML_FILE)
 ANSWERS_FILE = "evidence/answers.json"
 LAYA_FILE = "evidence/laya.json"
 RECEIPTS_FILE = "evidence/receipts.jsonl"
+TIMED = (RECEIPTS_FILE, "evidence/timings.json")
 OWN_FILES = {
     VERDICT_FILE: (
         NOTEBOOK_FILE, HTML_FILE, ANSWERS_FILE, LAYA_FILE, RECEIPTS_FILE,
@@ -37,27 +39,34 @@ COMPLETE = "complete"
 """Written once all the previous files are set aside. It lists the new ones."""
 
 
-def result_files(result: "Result") -> dict[str, bytes]:
+def result_files(result: "Result", sources: Mapping[str, Any]) -> dict[str, bytes]:
+    """`sources` is what `review.sources.snapshot` found before the run."""
+    from parity_lib.evidence.storage import evidence_files
+
+    files = {f"evidence/{name}": data for name, data in evidence_files(result.evidence).items()} | derived_files(result)
+    digests = {name: None if name in TIMED else hashlib.sha256(data).hexdigest() for name, data in files.items()}
+    return files | {VERDICT_FILE: verdict_file(result.to_dict() | {"sources": sources}, digests)}
+
+
+def derived_files(result: "Result") -> dict[str, bytes]:
+    """Parts of the evidence, in the layouts that other programs read."""
     from parity_lib.checks.reuse import own_receipts
     from parity_lib.evidence.receipt_files import receipts_file
-    from parity_lib.evidence.storage import evidence_files
     from parity_lib.report.laya_json import laya_json
 
-    files = {f"evidence/{name}": data for name, data in evidence_files(result.evidence).items()}
     answers = result.answers().filter(regex="^(precision|case|type|question|options|p_.*)$")
-    files[ANSWERS_FILE] = answers.to_json(orient="records", double_precision=15).encode()
+    files = {ANSWERS_FILE: answers.to_json(orient="records", double_precision=15).encode()}
     if result.evidence.inputs.task == "decision" and result.rungs:
         files[LAYA_FILE] = laya_json(result)
     if receipts := own_receipts(result.evidence, result.rungs):
         files[RECEIPTS_FILE] = receipts_file(receipts)
-    digests = {name: None if "timings" in name else hashlib.sha256(data).hexdigest() for name, data in files.items()}
-    return files | {VERDICT_FILE: verdict_file(result.to_dict(), digests)}
+    return files
 
 
 def verdict_file(verdict: Mapping[str, Any], more_files: Mapping[str, str | None]) -> bytes:
     """It lists the files of its report, with the digest of each that a repeated run leaves the same."""
-    files = {**verdict.get("files", {}), **more_files}
-    return f"{json.dumps({**verdict, 'files': files}, indent=1, ensure_ascii=False)}\n".encode()
+    document = with_digest({**verdict, "files": {**verdict.get("files", {}), **more_files}})
+    return f"{json.dumps(document, indent=1, ensure_ascii=False)}\n".encode()
 
 
 def claim(folder: Path, marker: str = VERDICT_FILE, more: Iterable[str] = ()) -> None:

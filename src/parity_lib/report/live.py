@@ -13,6 +13,7 @@ from parity_lib.checks.result import Result
 from parity_lib.errors import ParityError
 from parity_lib.report.folder import VERDICT_FILE, claim, publish, result_files
 from parity_lib.report.pages import pending_html
+from parity_lib.review.sources import snapshot
 from parity_lib.settings import Settings, refuse_unknown
 
 HANDOVER = "PARITY_HANDOVER"
@@ -32,6 +33,7 @@ class Report:
         self.settings = Settings(**{name: namespace[name] for name in Settings.model_fields if name in namespace})
         if self.settings.out_folder and HANDOVER not in os.environ:
             claim(self.settings.out_folder)
+        self._sources = snapshot(dict(self.settings))
         self._verdict = display(
             {"text/html": pending_html(), "text/plain": "no verdict yet"}, raw=True, display_id=True
         )
@@ -42,7 +44,7 @@ class Report:
         if handover and Path(handover, VERDICT_FILE).exists():
             raise ParityError("report.finish ran twice, and a report has one verdict; run the notebook once for each")
         if folder := Path(handover) if handover else self.settings.out_folder:
-            publish(folder, result_files(result))
+            publish(folder, result_files(result, self._sources))
         if self._verdict is not None:
             self._verdict.update(result)
         if not result.passed and not handover:

@@ -9,6 +9,7 @@ import nbformat
 import yaml
 from pydantic import TypeAdapter, ValidationError
 
+from parity_lib.documents import read_bytes
 from parity_lib.errors import ParityError, explain, suggest
 from parity_lib.fingerprints import PACKAGE
 from parity_lib.settings import Settings, refuse_unknown
@@ -31,12 +32,15 @@ def find_notebook(name: str) -> Path:
     raise ParityError(f'"{name}" is neither a shipped notebook nor an .ipynb file; {suggest(name, shipped())}')
 
 
-def read_notebook(path: Path) -> Any:
+def read_notebook(path: Path, as_run: bool = False) -> Any:
+    """Unless `as_run`, without the parameters that an earlier run injected."""
+    data = read_bytes(path)
     try:
-        notebook = nbformat.reads(path.read_text(encoding="utf-8-sig"), as_version=4)
+        notebook = nbformat.reads(data.decode("utf-8-sig"), as_version=4)
     except Exception as error:  # nbformat has no one error for a file that is not a notebook
         raise ParityError(f"{path.name} is not a notebook: {str(error).splitlines()[0]}") from None
-    notebook.cells = [cell for cell in notebook.cells if "injected-parameters" not in cell.metadata.get("tags", [])]
+    if not as_run:
+        notebook.cells = [cell for cell in notebook.cells if "injected-parameters" not in cell.metadata.get("tags", [])]
     return notebook
 
 

@@ -16,11 +16,14 @@ from jupyter_client.manager import AsyncKernelManager
 from nbclient.exceptions import DeadKernelError
 
 from parity_lib.errors import ParityError
+from parity_lib.evidence.storage import TIMINGS_FILE
+from parity_lib.privacy import public_name
 from parity_lib.progress import HEADLESS
 from parity_lib.report.folder import HTML_FILE, NOTEBOOK_FILE, RENDERED, VERDICT_FILE, claim, publish, verdict_file
 from parity_lib.report.live import HANDOVER
-from parity_lib.report.notebooks import declared_parameters, find_notebook, read_notebook, resolve
+from parity_lib.report.notebooks import declared_parameters, find_notebook, read_notebook, resolve, shipped
 from parity_lib.report.render import clean, to_html
+from parity_lib.report.seal import SEAL, fingerprint_source, seal
 
 KERNEL = "python3"
 
@@ -55,10 +58,12 @@ def run_notebook(name: str, parameters: Mapping[str, Any]) -> tuple[dict[str, An
             file.relative_to(handover).as_posix(): file.read_bytes() for file in handover.rglob("*") if file.is_file()
         }
     clean(executed, injected)
+    source = {"name": name if name in shipped() else public_name(name), "source": fingerprint_source(notebook)}
+    files[VERDICT_FILE] = verdict_file(json.loads(files[VERDICT_FILE]) | {"notebook": source}, dict.fromkeys(RENDERED))
     verdict = json.loads(files[VERDICT_FILE])
+    executed.metadata[SEAL] = seal(executed, verdict, json.loads(files[f"evidence/{TIMINGS_FILE}"]))
     files[NOTEBOOK_FILE] = f"{nbformat.writes(executed)}\n".encode()
     files[HTML_FILE] = to_html(executed, f"{verdict['verdict']} · {path.stem}").encode()
-    files[VERDICT_FILE] = verdict_file(verdict, dict.fromkeys(RENDERED))
     publish(folder, files)
     return verdict, folder
 

@@ -42,7 +42,7 @@ def worst_cases(result: Result) -> Table:
 
 def provenance(result: Result) -> Table:
     evidence = result.evidence
-    reference, candidate = _describe(evidence.reference), _describe(evidence.candidate)
+    reference, candidate = describe_side(evidence.reference), describe_side(evidence.candidate)
     workload = evidence.inputs.fingerprints["workload"][:SHOWN_DIGITS]
     rows = [(name, reference.get(name, ""), candidate.get(name, "")) for name in reference | candidate]
     rows.append(("workload fingerprint", workload, workload))
@@ -65,7 +65,7 @@ def parameters(result: Result) -> Table:
     return Table(pd.DataFrame([shown]))
 
 
-def _describe(side: Side) -> dict[str, Any]:
+def describe_side(side: Side) -> dict[str, Any]:
     # A function may load or edit other weights than those of the checkpoint that it is handed.
     fingerprints = {
         f"{'checkpoint' if name == 'weights' else name} fingerprint": digest[:SHOWN_DIGITS]

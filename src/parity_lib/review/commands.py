@@ -1,0 +1,54 @@
+"""The options of `parity verify` and `parity diff`. It imports little, so that `--help` answers at once."""
+
+import argparse
+from pathlib import Path
+from typing import Any
+
+DAMAGED, STALE = 1, 3
+
+
+def add_commands(commands: Any) -> None:
+    verify = commands.add_parser(
+        "verify",
+        help="recompute a report from its evidence, with no model or network",
+        epilog="Exit status: 0 verified or only stale, 1 damaged, 2 no report there, 3 stale under --current.",
+    )
+    verify.add_argument("folders", nargs="+", type=Path, metavar="DIR", help="a report, or a folder of reports")
+    verify.add_argument("--current", action="store_true", help="fail for a report that is stale, too")
+    verify.add_argument(
+        "-p",
+        dest="where",
+        nargs=2,
+        action="append",
+        default=[],
+        metavar=("KEY", "PATH"),
+        help="where the model, the workload, another parameter's file or the notebook is now",
+    )
+    verify.set_defaults(command=_verify)
+
+    diff = commands.add_parser("diff", help="say what changed between two reports")
+    diff.add_argument("before", metavar="DIR", help="the earlier report")
+    diff.add_argument("after", metavar="DIR", help="the later one")
+    diff.add_argument("--markdown", action="store_true", help="write tables for a pull request")
+    diff.set_defaults(command=_diff)
+
+
+def _verify(options: argparse.Namespace) -> int:
+    from parity_lib.review.verify import reports_in, verify
+    from parity_lib.settings import Settings, refuse_unknown
+
+    where = dict(options.where)
+    refuse_unknown(where, {**Settings.model_fields, "notebook": None})
+    states = set()
+    for folder in [report for given in options.folders for report in reports_in(given)]:
+        print(repr(found := verify(folder, **where)), flush=True)
+        states.add(found.state)
+    return DAMAGED if "damaged" in states else STALE if options.current and "stale" in states else 0
+
+
+def _diff(options: argparse.Namespace) -> int:
+    from parity_lib.review.diff import diff
+
+    found = diff(options.before, options.after)
+    print(found.markdown() if options.markdown else repr(found))
+    return 0

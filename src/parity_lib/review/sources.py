@@ -1,0 +1,110 @@
+"""Has anything that a report was made from changed since? It looks only on this machine's disk."""
+
+import importlib.util
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from parity_lib.engines.checkpoint import Checkpoint
+from parity_lib.engines.spec import RECORDING_FILE
+from parity_lib.errors import ParityError
+from parity_lib.evidence.records import Evidence, Side
+from parity_lib.fingerprints import fingerprint_code, fingerprint_file
+from parity_lib.report.notebooks import find_notebook, read_notebook
+from parity_lib.report.seal import fingerprint_source
+from parity_lib.workloads import load_workload
+
+CHECKPOINTS = ("model", "candidate_model", "draft")
+
+
+@dataclass(frozen=True)
+class Source:
+    what: str
+    then: str
+    now: str | None
+    """None where it is not on this machine."""
+
+
+def snapshot(parameters: Mapping[str, Any]) -> dict[str, Any]:
+    """The fingerprints of parity's code, and of each file that a parameter names. Checkpoints have their own."""
+    found = {name: _fingerprint(name, value) for name, value in parameters.items() if name not in (*CHECKPOINTS, "out")}
+    return {"code": fingerprint_code(), "files": {name: digest for name, digest in found.items() if digest}}
+
+
+def _fingerprint(parameter: str, value: Any) -> str | None:
+    if not isinstance(value, str) or "://" in value:
+        return None
+    try:
+        path = Path(value.rpartition(":")[0] if ".py:" in value else value).expanduser()
+        if parameter == "workload" and path.is_file():
+            return load_workload(path).fingerprint
+        files = [path, path / RECORDING_FILE, path / "evidence" / "evidence.json"]
+        return next((fingerprint_file(file) for file in files if file.is_file()), None)
+    except ParityError:
+        return "unreadable"
+    except (OSError, RuntimeError, ValueError):  # any text may be given, and most is not a path
+        return None
+
+
+def sources(verdict: Mapping[str, Any], evidence: Evidence, where: Mapping[str, Any]) -> Iterator[Source]:
+    """`where` gives parameters, and `notebook`, as they are spelt here: a report keeps no path of its machine."""
+    given = evidence.parameters | dict(where)
+    files = verdict.get("sources", {})
+    yield Source("parity's code", files.get("code") or evidence.reference.fingerprints["code"], fingerprint_code())
+    if notebook := verdict.get("notebook"):
+        name = str(given.get("notebook", notebook["name"]))
+        yield Source(f'the notebook "{name}"', notebook["source"], _notebook(name))
+    for parameter, digest in files.get("files", {}).items():
+        yield Source(f'the {parameter} "{given.get(parameter)}"', digest, _fingerprint(parameter, given.get(parameter)))
+    yield from _checkpoints(evidence, given)
+    for side in (evidence.reference, evidence.candidate):
+        yield from _function(side)
+
+
+def _notebook(name: str) -> str | None:
+    try:
+        return fingerprint_source(read_notebook(find_notebook(name)))
+    except ParityError:
+        return None
+
+
+def _checkpoints(evidence: Evidence, given: Mapping[str, Any]) -> Iterator[Source]:
+    """A recording stands for the weights that it ran on, wherever they are now."""
+    models: dict[str, tuple[dict[str, str], str]] = {}
+    for role, parameter in (("reference", "model"), ("candidate", "candidate_model")):
+        side: Side = getattr(evidence, role)
+        if "weights" in side.fingerprints and not Path(str(given.get(role)), RECORDING_FILE).is_file():
+            models.setdefault(side.model, (side.fingerprints, given.get(parameter) or side.model))
+    if "draft" in evidence.candidate.fingerprints:
+        models[f"draft {given['draft']}"] = ({"weights": evidence.candidate.fingerprints["draft"]}, given["draft"])
+    for index, (then, name) in enumerate(models.values()):
+        checkpoint = _on_disk(str(name), None if index else given.get("subfolder"))
+        yield Source(f'the checkpoint "{name}"', then["weights"], checkpoint.fingerprint() if checkpoint else None)
+        if checkpoint and "tokenizer" in then:
+            yield Source(f'the tokenizer of "{name}"', then["tokenizer"], checkpoint.tokenizer_fingerprint())
+
+
+def _on_disk(name: str, subfolder: str | None) -> Checkpoint | None:
+    """A folder, or the revision of a hub model that was last downloaded."""
+    folder = Path(name).expanduser()
+    if not folder.is_dir():
+        try:
+            from huggingface_hub import snapshot_download
+
+            folder = Path(snapshot_download(name, local_files_only=True, allow_patterns=[]))
+        except (ImportError, OSError, ValueError):
+            return None
+    return Checkpoint(name, (folder / (subfolder or "")).resolve())
+
+
+def _function(side: Side) -> Iterator[Source]:
+    """One that was given as `package.module:function`. Finding its file would run the package, so that is not done."""
+    module = side.engine.rpartition(":")[0]
+    if "function" in side.fingerprints and not module.endswith(".py"):
+        top, *rest = module.split(".")
+        spec = importlib.util.find_spec(top) if top.isidentifier() else None
+        origin = Path(spec.origin) if spec and spec.origin else Path.cwd() / top / "__init__.py"
+        stem = origin.parent.joinpath(*rest) if origin.name == "__init__.py" else origin.with_suffix("")
+        file = next((path for path in (stem.with_suffix(".py"), stem / "__init__.py") if path.is_file()), None)
+        yield Source(f'the module "{module}"', side.fingerprints["function"], fingerprint_file(file) if file else None)

@@ -1,0 +1,199 @@
+"""Recompute a report from its evidence, and tell one that is damaged from one that is only out of date."""
+
+import hashlib
+import html
+import json
+import math
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from decimal import Decimal
+from pathlib import Path
+from typing import Any
+
+from parity_lib.checks.judge import judge
+from parity_lib.checks.result import VERDICT_FORMAT, Result
+from parity_lib.documents import DIGEST, read_bytes, read_json, read_record
+from parity_lib.errors import ParityError
+from parity_lib.evidence.storage import MOST_ARRAY_BYTES, TIMINGS_FILE, load_evidence
+from parity_lib.fingerprints import environment
+from parity_lib.report.folder import HTML_FILE, NOTEBOOK_FILE, OWN_FILES, VERDICT_FILE, derived_files
+from parity_lib.report.notebooks import read_notebook
+from parity_lib.report.seal import SEAL, seal
+from parity_lib.review.sources import sources
+from parity_lib.thresholds import Thresholds
+
+FIGURE = re.compile(r"\d[\d,]*(?:\.\d+)?(?:e[+-]?\d+)?")
+LONGEST_QUOTE = 200
+
+
+@dataclass
+class Verification:
+    folder: Path
+    verdict: str | None = None
+    damaged: list[str] = field(default_factory=list)
+    """Where the evidence, the verdict and the notebook do not belong together."""
+    stale: list[str] = field(default_factory=list)
+    """What the report was made from, and has changed since."""
+    unchecked: list[str] = field(default_factory=list)
+    """What it was made from, and is not on this machine."""
+    upgraded: list[str] = field(default_factory=list)
+    """The libraries that have another version here. A reviewer's may well differ, so this is not staleness."""
+
+    @property
+    def state(self) -> str:
+        return "damaged" if self.damaged else "stale" if self.stale else "verified"
+
+    def __bool__(self) -> bool:
+        return not self.damaged
+
+    def __repr__(self) -> str:
+        follows = "" if self.damaged else f'; the verdict "{self.verdict}" follows from its evidence'
+        lines = [f"{kind}: {line}" for kind in ("damaged", "stale", "unchecked") for line in getattr(self, kind)]
+        return "\n  ".join([f"{self.folder}: {self.state}{follows}", *lines])
+
+
+def verify(folder: str | Path, **where: Any) -> Verification:
+    """`where` may say where a parameter's file or model, or the `notebook`, is now."""
+    found = Verification(Path(folder).expanduser())
+    if not _is_report(found.folder):
+        raise ParityError(f'"{folder}" holds no report: it has no {VERDICT_FILE}')
+    try:
+        _examine(found, where)
+    except ParityError as error:
+        found.damaged.append(str(error))
+    except (LookupError, TypeError, ValueError, AttributeError, AssertionError) as error:
+        found.damaged.append(f"its files do not fit together ({type(error).__name__}: {error})")
+    return found
+
+
+def reports_in(folder: Path) -> list[Path]:
+    """The folder itself, or else the reports below it."""
+    if _is_report(folder) or not folder.is_dir():
+        return [folder]
+    return [path for path in sorted(folder.rglob("*")) if _is_report(path)] or [folder]
+
+
+def _is_report(folder: Path) -> bool:
+    """Also what is left of one."""
+    return any((folder / name).exists() for name in (VERDICT_FILE, NOTEBOOK_FILE, "evidence/evidence.json"))
+
+
+def _examine(found: Verification, where: Mapping[str, Any]) -> None:
+    folder = found.folder
+    saved = read_record(folder / VERDICT_FILE, VERDICT_FORMAT)
+    found.verdict = saved["verdict"]
+    found.damaged += _changed_files(folder, saved["files"])
+    if found.damaged:
+        return
+    result = judge(load_evidence(folder))
+    made_from = list(sources(saved, result.evidence, where))
+    found.stale += [f"{each.what} has changed" for each in made_from if each.now not in (None, each.then)]
+    found.unchecked += [f"{each.what} is not on this machine" for each in made_from if each.now is None]
+    found.upgraded += _upgraded(result)
+
+    same_code = made_from[0].now == made_from[0].then
+    # Another version of parity may choose other words. It may not reach other verdicts or figures.
+    words = same_code or DIGEST not in saved
+    hint = "" if same_code else "; if that is because parity has changed, run the report again"
+    found.damaged += [f"{line}{hint}" for line in _disagreements(saved, result.to_dict(), words)]
+    found.damaged += _wrong_exports(folder, saved["files"], result)
+    if other := [name for name, value in result.evidence.thresholds if value != getattr(Thresholds(), name)]:
+        # The evidence brings its own thresholds, and wider ones would pass anything.
+        usual = judge(result.evidence.model_copy(update={"thresholds": Thresholds()}))
+        problem = f"its thresholds ({', '.join(other)}) are not this version's, by which it is {usual.verdict}"
+        (found.damaged if result.passed and not usual.passed else found.stale).append(problem)
+    if NOTEBOOK_FILE in saved["files"] or (folder / NOTEBOOK_FILE).exists():
+        found.damaged += _foreign_notebook(folder, saved)
+
+
+def _changed_files(folder: Path, listed: Mapping[str, str | None]) -> Iterator[str]:
+    """The page is built from the notebook, and need not be kept."""
+    for name in {"evidence/evidence.json", "evidence/arrays.safetensors"} - {name for name in listed if listed[name]}:
+        yield f"{VERDICT_FILE} gives no digest of {name}"
+    for name, digest in listed.items():
+        if name not in OWN_FILES[VERDICT_FILE]:
+            yield f'{VERDICT_FILE} lists "{name}", which is no file of a report'
+        elif name != HTML_FILE and not (folder / name).is_file():
+            yield f"{name} is missing"
+        elif digest is not None:
+            data = read_bytes(folder / name, MOST_ARRAY_BYTES)
+            # Git may have changed the line endings of a text file.
+            if digest not in (hashlib.sha256(each).hexdigest() for each in (data, data.replace(b"\r\n", b"\n"))):
+                yield f"{name} has changed, or belongs to another run"
+
+
+def _disagreements(saved: Mapping[str, Any], computed: Mapping[str, Any], words: bool) -> Iterator[str]:
+    def outcomes(verdict: Mapping[str, Any]) -> list[str]:
+        return [verdict["verdict"], *(f"{check['name']}: {check['verdict']}" for check in verdict["checks"])]
+
+    def texts(verdict: Mapping[str, Any]) -> list[str]:
+        reasons = (check["reason"] for check in verdict["checks"])
+        return [verdict["sentence"], *reasons, *verdict["causes"], *(verdict["notes"] if words else [])]
+
+    if saved["parameters"] != json.loads(json.dumps(computed["parameters"])):
+        yield f"{VERDICT_FILE} states other parameters than the evidence"
+    for lines, alike in ((outcomes, str.__eq__), (texts, lambda one, other: _same_text(one, other, words))):
+        stated, derived = lines(saved), lines(computed)
+        for one, other in zip([*stated, "nothing more"], [*derived, "nothing more"], strict=False):
+            if not alike(one, other):
+                yield f'{VERDICT_FILE} says "{one[:LONGEST_QUOTE]}", and the evidence gives "{other[:LONGEST_QUOTE]}"'
+                return
+
+
+def _same_text(one: str, other: str, words: bool) -> bool:
+    figures = FIGURE.findall(one), FIGURE.findall(other)
+    if len(figures[0]) != len(figures[1]) or (words and FIGURE.split(one) != FIGURE.split(other)):
+        return False
+    return all(map(_same_figure, *figures))
+
+
+def _same_figure(one: str, other: str) -> bool:
+    """Another processor may round a fraction's last digit the other way. Whole numbers must be equal."""
+    first, second = (Decimal(text.replace(",", "")) for text in (one, other))
+    last_digit = min(int(number.as_tuple().exponent) for number in (first, second))
+    return first == second or (last_digit < 0 and abs(first - second) <= Decimal(1).scaleb(last_digit))
+
+
+def _wrong_exports(folder: Path, listed: Mapping[str, Any], result: Result) -> Iterator[str]:
+    for name, data in derived_files(result).items():
+        if name in listed:
+            kept = read_bytes(folder / name)
+            pairs = (kept.splitlines(), data.splitlines()) if name.endswith(".jsonl") else ([kept], [data])
+            if not _close(*([json.loads(part) for part in parts] for parts in pairs)):
+                yield f"{name} does not follow from the evidence"
+
+
+def _close(one: Any, other: Any) -> bool:
+    match one, other:
+        case (float() | int(), float() | int()):
+            return math.isclose(one, other, rel_tol=1e-9, abs_tol=1e-13)
+        case (dict(), dict()):
+            return one.keys() == other.keys() and all(_close(one[key], other[key]) for key in one)
+        case (list(), list()):
+            return len(one) == len(other) and all(map(_close, one, other))
+    return bool(one == other)
+
+
+def _foreign_notebook(folder: Path, saved: Mapping[str, Any]) -> Iterator[str]:
+    notebook = read_notebook(folder / NOTEBOOK_FILE, as_run=True)
+    shown = [output.get("data", {}) for cell in notebook.cells for output in cell.get("outputs", [])]
+    banners = [data for data in shown if data.get("text/plain") == f"{saved['verdict']}: {saved['sentence']}"]
+    if NOTEBOOK_FILE not in saved["files"] or not any(
+        saved["sentence"] in html.unescape(data.get("text/html", "")) for data in banners
+    ):
+        yield f"{NOTEBOOK_FILE} does not show this verdict, so it belongs to another run"
+    elif DIGEST in saved or SEAL in notebook.metadata:
+        expected = seal(notebook, saved, read_json(folder / "evidence" / TIMINGS_FILE))
+        problems = {
+            "verdict": f"belongs to another run than {VERDICT_FILE}",
+            "timings": f"belongs to another run than {TIMINGS_FILE}",
+            "cells": "was edited, or run again, after the report was made",
+        }
+        wrong = [words for key, words in problems.items() if notebook.metadata.get(SEAL, {}).get(key) != expected[key]]
+        yield from (f"{NOTEBOOK_FILE} {words}" for words in wrong[:1])
+
+
+def _upgraded(result: Result) -> list[str]:
+    here, then = environment(), result.evidence.reference.environment
+    return [f"{name} was {then[name]} and is {here[name]}" for name in then if here.get(name, then[name]) != then[name]]
