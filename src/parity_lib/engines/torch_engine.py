@@ -173,6 +173,13 @@ def describe(model: Any) -> Runner:
     )
 
 
+def layer_stack(model: Any) -> tuple[str, list[Any]]:
+    """The path and the members of the list of modules that holds the most parameters."""
+    lists = [(path, module) for path, module in model.named_modules() if isinstance(module, torch.nn.ModuleList)]
+    path, stack = max(lists, key=lambda entry: size(entry[1]), default=("", []))
+    return path, list(stack)
+
+
 def size(model: Any) -> int:
     return sum(parameter.numel() for parameter in model.parameters())
 

@@ -1,0 +1,129 @@
+"""Faults in attention."""
+
+from typing import Any
+
+import torch
+
+from parity_lib.faults.registry import Knob, suspect
+from parity_lib.faults.site import Attention, Site, some
+
+
+@suspect(
+    "scales its attention scores by {value} times what the reference does",
+    knob=Knob(lambda site: 1.0, lambda own: (1.069, 0.5, 4.0), step=1.02),
+)
+def attention_scale(site: Site, factor: float) -> None:
+    def scaled(call: Attention) -> Attention:
+        own = call.options.get("scaling") or call.query.shape[-1] ** -0.5
+        return call.but(options=call.options | {"scaling": own * factor})
+
+    site.attend(scaled)
+
+
+@suspect("pairs query heads with the wrong key and value heads: it tiles them where the reference repeats each")
+def grouped_heads_tiled(site: Site) -> None:
+    def tiled(call: Attention) -> Attention:
+        groups = call.query.shape[1] // call.key.shape[1]
+        return call.but(key=call.key.repeat(1, groups, 1, 1), value=call.value.repeat(1, groups, 1, 1))
+
+    heads = getattr(site.config, "num_attention_heads", 1)
+    grouped = (module for module in site.attentions if 1 < getattr(module, "num_key_value_groups", 1) < heads)
+    site.attend(tiled, modules := some(grouped, "groups of heads"))
+    for module in modules:
+        site.set(module, "num_key_value_groups", 1)
+
+
+@suspect(
+    "attends to the zeros that pad its keys to a multiple of {value}",
+    knob=Knob(lambda site: 1, lambda own: (64, 32, 128, 16)),
+)
+def last_tile_unmasked(site: Site, tile: int) -> None:
+    def padded(call: Attention) -> Attention:
+        extra = -call.key.shape[2] % tile
+        key, value = (torch.nn.functional.pad(tensor, (0, 0, 0, extra)) for tensor in (call.key, call.value))
+        return call.seeing(torch.nn.functional.pad(call.seen, (0, extra), value=True)).but(key=key, value=value)
+
+    site.attend(padded)
+
+
+def _real_keys(call: Attention) -> Any:
+    """Those that are not padding: some query sees them."""
+    return call.seen.any(dim=2, keepdim=True)
+
+
+@suspect("has no causal mask, so each token sees those after it")
+def causal_mask_missing(site: Site) -> None:
+    causal = some((module for module in site.attentions if getattr(module, "is_causal", False)), "causal attention")
+    site.attend(lambda call: call.seeing(_real_keys(call) & call.distance.isfinite()), causal)
+
+
+@suspect("masks the tokens after each one, where the reference looks both ways")
+def causal_mask_added(site: Site) -> None:
+    both_ways = (module for module in site.attentions if not getattr(module, "is_causal", True))
+    site.attend(lambda call: call.seeing(call.seen & (call.distance >= 0)), some(both_ways, "two-way attention"))
+
+
+def _windowed(site: Site) -> list[Any]:
+    """A model that lists no kinds of layer, and has a window, has it in every layer."""
+    kinds, window = getattr(site.config, "layer_types", None), getattr(site.config, "sliding_window", None)
+    local = (
+        module
+        for module in site.attentions
+        if window and (not kinds or kinds[getattr(module, "layer_idx", None) or 0] == "sliding_attention")
+    )
+    return some(local, "sliding window")
+
+
+def _limit(site: Site, modules: list[Any], size: float) -> None:
+    """As transformers counts: a causal window holds the token itself, and a two-way one reaches so far to each side."""
+
+    def limited(call: Attention) -> Attention:
+        near = (call.distance >= 0) & (call.distance < size) if call.causal else call.distance.abs() <= size
+        return call.seeing(_real_keys(call) & near)
+
+    site.attend(limited, modules)
+
+
+@suspect(
+    "has a sliding window of {value} tokens where the reference has {own}",
+    knob=Knob(
+        own=lambda site: _windowed(site) and site.config.sliding_window,
+        usual=lambda own: (own + 1, own - 1, own // 2, own * 2),
+        setting="sliding_window",
+    ),
+)
+def window(site: Site, size: int) -> None:
+    _limit(site, _windowed(site), size)
+
+
+@suspect("ignores the sliding window that the reference has")
+def window_ignored(site: Site) -> None:
+    _limit(site, _windowed(site), float("inf"))
+
+
+@suspect(
+    "keeps its attention to a window of {value} tokens in layers where the reference sees them all",
+    knob=Knob(lambda site: None, lambda own: (64, 32, 128, 256), setting="sliding_window"),
+)
+def window_added(site: Site, size: int) -> None:
+    _limit(site, site.attentions, size)
+
+
+@suspect("does not cap its attention scores, as the reference does")
+def attention_cap_ignored(site: Site) -> None:
+    for module in site.modules(lambda module: getattr(module, "attn_logit_softcapping", None), "cap on its scores"):
+        site.set(module, "attn_logit_softcapping", None)
+
+
+@suspect("leaves out the biases of its attention's projections")
+def attention_bias_dropped(site: Site) -> None:
+    linears = (part for module in site.attentions for part in module.children() if "Norm" not in type(part).__name__)
+    for linear in some((part for part in linears if getattr(part, "bias", None) is not None), "bias in attention"):
+        site.edit(linear, "bias", torch.zeros_like)
+
+
+@suspect("does not normalise its queries and keys, as the reference does")
+def query_norm_skipped(site: Site) -> None:
+    for module in site.modules(lambda module: hasattr(module, "q_norm") and hasattr(module, "k_norm"), "query norm"):
+        site.set(module, "q_norm", torch.nn.Identity())
+        site.set(module, "k_norm", torch.nn.Identity())

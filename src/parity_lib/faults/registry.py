@@ -1,0 +1,138 @@
+"""One list of faults: the scoreboard plants them, and the diagnosis tries those that are suspects on the reference."""
+
+import importlib
+import pkgutil
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from parity_lib.faults.site import Site
+
+Value = int | float | str | None
+
+
+class NotApplicableError(Exception):
+    """The model lacks the part that a fault changes."""
+
+
+@dataclass(frozen=True)
+class Knob:
+    """The value that a fault has."""
+
+    own: Callable[["Site"], Any]
+    """The model's own, at which there is no fault."""
+    usual: Callable[[Any], Sequence[Value]]
+    """Given the model's own, the wrong ones that turn up in practice. The first is planted by default."""
+    step: float | None = None
+    """For a positive number that can be fitted: the smallest factor that is a fault, and not a rounded constant."""
+    setting: str | None = None
+    """The name under which `engines.loaded` reads it from a candidate."""
+
+
+@dataclass(frozen=True)
+class Fault:
+    name: str
+    change: Callable[..., Any]
+    """`change(site)`, or `change(site, value)` with a knob. It may return a wrapper to run in place of the model."""
+    claim: str = ""
+    """What follows "The candidate". It may hold {value} and {own}."""
+    kind: str = "forward"
+    """Where it lives, such as "forward" or "decoding"; "honest" for a difference that must pass."""
+    knob: Knob | None = None
+    suspect: bool = False
+    """Whether the diagnosis tries it."""
+    detects: bool = True
+    """Whether its signature alone, under the limit, proves a fault. False where rounding can leave the same one."""
+    layered: bool = True
+    """Whether it can be confined to one layer."""
+
+    def own(self, model: Any, layer: int | None = None) -> Value:
+        return self.knob.own(_site(model, layer)) if self.knob else None
+
+    def values(self, model: Any, layer: int | None = None) -> list[Value]:
+        """The usual wrong values for this model; `[None]` for a fault that has no value."""
+        if self.knob is None:
+            return [None]
+        own = self.own(model, layer)
+        return [value for value in dict.fromkeys(self.knob.usual(own)) if value != own]
+
+    @contextmanager
+    def planted(self, model: Any, value: Value = None, layer: int | None = None) -> Iterator[Any]:
+        """The faulty model, or its wrapper. On leaving, the model is as it was, bit for bit."""
+        site = _site(model, layer)
+        try:
+            yield self._change(site, value)
+        finally:
+            site.undo()
+
+    def plant(self, model: Any, value: Value = None, layer: int | None = None) -> Any:
+        """Like `planted`, for good."""
+        return self._change(_site(model, layer), value)
+
+    def applies(self, model: Any, layer: int | None = None) -> bool:
+        try:
+            with self.planted(model, layer=layer):
+                return True
+        except NotApplicableError:
+            return False
+
+    def candidate(self, value: Value = None, layer: int | None = None) -> Callable[[str, str], Any]:
+        """A function to give as `candidate`: the stock model with this fault."""
+
+        def load(model: str, dtype: str) -> Any:
+            from parity_lib.faults.site import stock
+
+            return self.plant(stock(model, dtype), value, layer)
+
+        load.__name__ = self.name
+        return load
+
+    def _change(self, site: "Site", value: Value) -> Any:
+        import torch
+
+        if site.layer is not None and not self.layered:
+            raise NotApplicableError(f"{self.name} does not live in a layer")
+        values = self.values(site.model, site.layer)[:1] if value is None else [value]
+        if not values:
+            raise NotApplicableError(f"{self.name} has no wrong value for this model")
+        with torch.no_grad():
+            wrapper = self.change(site, *(values if self.knob else []))
+        return site.model if wrapper is None else wrapper
+
+
+_FAULTS: dict[str, Fault] = {}
+
+
+def fault(claim: str = "", **options: Any) -> Callable[[Callable[..., Any]], Fault]:
+    """Register a change under its function's name. The options are the fields of `Fault`."""
+
+    def register(change: Callable[..., Any]) -> Fault:
+        _FAULTS[change.__name__] = Fault(change.__name__, change, claim, **options)
+        return _FAULTS[change.__name__]
+
+    return register
+
+
+def suspect(claim: str, **options: Any) -> Callable[[Callable[..., Any]], Fault]:
+    """A fault that the diagnosis tries too. It must change the model in place, through its `Site`."""
+    return fault(claim, suspect=True, **options)
+
+
+def faults() -> dict[str, Fault]:
+    """Every entry of every module in this package, by name. This imports torch."""
+    package = importlib.import_module("parity_lib.faults")
+    for module in pkgutil.iter_modules(package.__path__):
+        importlib.import_module(f"{package.__name__}.{module.name}")
+    return dict(sorted(_FAULTS.items(), key=lambda entry: entry[1].change.__module__))
+
+
+def suspects() -> dict[str, Fault]:
+    return {name: entry for name, entry in faults().items() if entry.suspect}
+
+
+def _site(model: Any, layer: int | None) -> "Site":
+    from parity_lib.faults.site import Site
+
+    return Site(model, layer)
