@@ -41,7 +41,7 @@ def judge(evidence: Evidence) -> Result:
     checks += check_reuse(evidence, analyses, passing)
     checks += _unsampled(evidence, analyses)
     checks += check_kernels(evidence, passing)
-    checks += check_conversion(evidence, passing)
+    checks += check_conversion(evidence, passing, checks)
     checks += check_signatures(evidence, analyses, passing)
     return Result(
         evidence,

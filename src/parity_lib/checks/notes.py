@@ -17,6 +17,8 @@ WEIGHTS_NOTES = {
 
 
 def all_notes(evidence: Evidence, analyses: list[RungAnalysis]) -> list[str]:
+    if evidence.imported:
+        return [*evidence.notes, *precision_notes(analyses)]
     return [
         *_not_checked(evidence, analyses),
         *precision_notes(analyses),

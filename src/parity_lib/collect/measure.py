@@ -26,8 +26,11 @@ from parity_lib.progress import track
 from parity_lib.settings import CACHING, Settings
 
 
-def measure(recording: Recording, inputs: Inputs, settings: Settings) -> Evidence:
-    """Have the reference score the very tokens that the candidate ran and generated, and measure the floor on them."""
+def measure(recording: Recording, inputs: Inputs, settings: Settings, shared: Reference | None = None) -> Evidence:
+    """Have the reference score the very tokens that the candidate ran and generated, and measure the floor on them.
+
+    A `shared` reference serves several candidates, and keeps its scores for the next one.
+    """
     _require_one_vocabulary(recording.inputs, inputs)
     runs = recording.runs[:1] if settings.require == "identical" else recording.runs
     notes = list(recording.notes)
@@ -41,11 +44,12 @@ def measure(recording: Recording, inputs: Inputs, settings: Settings) -> Evidenc
         comparable = [case.ids for case in recording.inputs.cases] == [case.ids for case in inputs.cases]
         rungs = [rung_from_recordings(run, recorded, settings) for run in runs if comparable]
     else:
-        reference = Reference(settings, recording.inputs)
+        reference = shared or Reference(settings, recording.inputs)
         try:
             rungs = [_Measurement(run, recording, reference, notes).rung() for run in runs]
         finally:
-            reference.scratch.remove()
+            if shared is None:
+                reference.scratch.remove()
             cache.trim()
         side = reference.side
         words = spell(reference.checkpoint, inputs, [], [block.reference for rung in rungs for block in rung.blocks])

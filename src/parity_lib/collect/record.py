@@ -50,6 +50,10 @@ def record(workload: Workload, inputs: Inputs, settings: Settings, portable: boo
     if recorded := recording_of(settings, "candidate"):
         return recorded
     engine, checkpoint = parse_engine(settings.candidate), checkpoint_of(settings, "candidate")
+    if engine.kind == "runtime":
+        raise ParityError(
+            f"{engine.name} is a server: give its URL as candidate, or let `parity run checkpoint` launch it"
+        )
     recorder = _Recorder(engine, checkpoint, inputs, settings, portable)
     with recorder.open(settings.dtype) as (session, loaded):
         if not (loaded.scores or (loaded.generates and batches(inputs, "alone"))):

@@ -26,13 +26,14 @@ MODULES = {
     "tilelang": ("tilelang", "torch", "transformers"),
     "laya": ("laya", "torch", "transformers"),
 }
+RUNTIMES = ("vllm", "llama.cpp")
 TECHNIQUES = {"grammar": ("xgrammar", "jsonschema", "lark", "regex", "torch", "transformers")}
 
 
 @dataclass(frozen=True)
 class EngineSpec:
     kind: str
-    """A built-in engine, or "function" or "recording"."""
+    """A built-in engine, or "function", "recording", "server" (a URL) or "runtime" (a server to launch)."""
     name: str
     """How reports name it."""
     options: tuple[str, ...] = ()
@@ -60,6 +61,8 @@ def parse_engine(engine: str | Callable[..., Any]) -> EngineSpec:
     name, *options = engine.split("+")
     if name in OPTIONS:
         return _built_in(name, options)
+    if engine in RUNTIMES:
+        return EngineSpec("runtime", engine)
     if re.match(r"https?://", engine):
         raise ParityError("a server cannot be an engine; wrap its client in a function (docs/engines.md)")
     path = Path(engine).expanduser()

@@ -254,6 +254,8 @@ class Evidence(BaseModel):
     """The reference's and the candidate's stop tokens, if they differ."""
     other_temperatures: dict[str, tuple[float, float]] = {}
     """The reference's and the candidate's temperature, for each case where they differ."""
+    imported: bool = False
+    """From another tool's file, which holds probabilities and no token ids."""
     rungs: list[Rung]
     words: dict[int, str]
     notes: list[str]
