@@ -66,3 +66,13 @@ class Thresholds(BaseModel):
     fewest_samples: int = 200
     widest_bias: float = 0.125
     """A sample is too small if this share of the probability could move to or from the likeliest token unseen."""
+    signature_false_alarm: float = 0.001
+    """The chance, shared among the suspects, of finding a signature in an error that has none."""
+    signature_slope: float = 0.5
+    """A signature is found where the error is shown to hold this much of it."""
+    signature_share: float = 0.1
+    """It must also account for this share of the squared error: rounding, too, leans a little one way or another."""
+    unexplained: dict[Precision, float] = {"float32": 1e-4, "float16": 0.1, "bfloat16": 0.1}
+    """A suspect is named only if it leaves at most this share of the squared error that lies above the floor."""
+    most_inconclusive: float = 0.05
+    """The share of a scoreboard's honest differences that may be `inconclusive`."""
