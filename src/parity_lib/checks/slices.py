@@ -22,7 +22,7 @@ METRICS = {
 }
 OVERALL = "over all positions"
 ONE_POSITION = "position"
-COLUMNS = ["facet", "slice", "metric", "ratio", "low", "high", "positions", "cases", "verdict"]
+COLUMNS = ["facet", "slice", "metric", "ratio", "low", "high", "needs", "positions", "cases", "verdict"]
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,8 @@ def slice_ratios(table: pd.DataFrame, mode: Mode, standard: Standard, prove: boo
     """A verdict for each slice of a table of positions.
 
     Any slice can show a difference. If `prove`, each broad one must also show equivalence; a narrow one has too
-    little data for that, and is inconclusive only where its estimate is over the limit.
+    little data for that, and is inconclusive only where its estimate is over the limit. So a slice is `different`
+    at any limit under `low`, and `equivalent` at any limit over `needs`.
     """
     table, limit, thresholds = table[~table["excused"] & shown(table)], standard.limit, standard.thresholds
     metrics = [metric for metric in METRICS if metric in table]
@@ -63,24 +64,20 @@ def slice_ratios(table: pd.DataFrame, mode: Mode, standard: Standard, prove: boo
         if standard.forgives_one:
             proof[error.argmax()] = min(error.max(), floor[error.argmax()])
         worst_floor, false_alarm = standard.worst_floors[f"{metric}_floor"], thresholds.false_alarm / len(tests)
-        found = pd.DataFrame(slicings[facet].ratios(error, proof, floor, worst_floor, false_alarm, thresholds))
+        found = slicings[facet].ratios(error, proof, floor, worst_floor, false_alarm, thresholds)
         if metric not in METRICS:
-            facet, metric, found["slice"] = (
-                "vocabulary",
-                "logits",
-                f"in quarter {int(metric[-1]) + 1} of the vocabulary",
-            )
-        parts.append(
-            (found.iloc[[found["low"].argmax()]] if facet == ONE_POSITION else found).assign(facet=facet, metric=metric)
-        )
+            found["slice"] = np.array([f"in quarter {int(metric[-1]) + 1} of the vocabulary"])
+            facet, metric = "vocabulary", "logits"
+        kept = [found["low"].argmax()] if facet == ONE_POSITION else slice(None)
+        found = {name: values[kept] for name, values in found.items()}
+        parts.append(found | {"facet": np.full(len(found["low"]), facet), "metric": np.full(len(found["low"]), metric)})
 
-    slices = pd.concat(parts, ignore_index=True)
+    slices = pd.DataFrame({name: np.concatenate([part[name] for part in parts]) for name in parts[0]})
     broad = (slices["cases"] >= thresholds.fewest_cases) & (slices["freedom"] >= thresholds.broad_freedom)
     required = prove & (broad | ((slices["facet"] == "all") & (slices["metric"] == "logits")))
-    doubtful = (required & (slices["high"] >= limit)) | (
-        (slices["facet"] != ONE_POSITION) & (slices["lenient"] > limit)
-    )
-    slices["verdict"] = np.select([slices["low"] > limit, doubtful], ["different", "inconclusive"], "equivalent")
+    slices["needs"] = np.fmax(slices["high"].where(required), slices["lenient"].where(slices["facet"] != ONE_POSITION))
+    shows = [slices["low"] > limit, slices["needs"] >= limit]
+    slices["verdict"] = np.select(shows, ["different", "inconclusive"], "equivalent")
     return slices[COLUMNS]
 
 
