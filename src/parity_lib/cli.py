@@ -9,9 +9,10 @@ import traceback
 from collections.abc import Sequence
 from pathlib import Path
 
+from parity_lib.review import commands as review
 from parity_lib.serving import commands as serving
+from parity_lib.suite import commands as suite
 
-COULD_NOT_RUN = 2
 SHIPPED = "a shipped notebook, such as torch or mlx (`parity doctor` lists them)"
 RECORD_OPTIONS = ("dtype", "device", "workload", "limit", "max_tokens", "seed", "subfolder", "trust_remote_code")
 
@@ -24,12 +25,17 @@ def build_parser() -> argparse.ArgumentParser:
     )
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
-    run = commands.add_parser("run", help="execute a notebook and write its report", allow_abbrev=False)
-    run.add_argument("notebook", metavar="NAME", help=f"{SHIPPED}, or a path to your own")
+    run = commands.add_parser(
+        "run", help="execute a notebook, or a file of runs, and write the reports", allow_abbrev=False
+    )
+    run.add_argument("notebook", metavar="NAME", help=f"{SHIPPED}, a path to your own, or a .yml file of runs")
     run.add_argument(
         "-p", dest="parameters", nargs=2, action="append", default=[], metavar=("KEY", "VALUE"), help="set a parameter"
     )
-    run.add_argument("--out", metavar="DIR", help="the report's folder (default: outputs/NAME)")
+    run.add_argument(
+        "--out", metavar="DIR", help="the report's folder (default: outputs/NAME), or that of all of a file's reports"
+    )
+    suite.add_plan_options(run)
     run.set_defaults(command=_run)
 
     record = commands.add_parser("record", help="record one engine, to be judged elsewhere", allow_abbrev=False)
@@ -57,6 +63,8 @@ def build_parser() -> argparse.ArgumentParser:
     new.add_argument("path", nargs="?", type=Path, metavar="PATH", help="where to put it (default: NAME.ipynb)")
     new.set_defaults(command=_new)
 
+    review.add_commands(commands)
+    suite.add_commands(commands)
     serving.add_commands(commands)
 
     doctor = commands.add_parser("doctor", help="list the engines and devices that work here")
@@ -79,17 +87,25 @@ def main(arguments: Sequence[str] | None = None) -> int:
         print("parity: interrupted; nothing was written", file=sys.stderr)
     except Exception:  # Python's own status for this would be 1, which means `different`
         traceback.print_exc()
-    return COULD_NOT_RUN
+    return suite.COULD_NOT_RUN
 
 
 def _run(options: argparse.Namespace) -> int:
+    return suite.run_plan(options) if options.notebook.lower().endswith(suite.SUFFIXES) else _run_notebook(options)
+
+
+def _run_notebook(options: argparse.Namespace) -> int:
     from parity_lib.checks.verdicts import EXIT_CODES
+    from parity_lib.errors import ParityError
     from parity_lib.report.folder import HTML_FILE
     from parity_lib.report.runner import run_notebook
 
+    if misplaced := [name for name in suite.PLAN_OPTIONS if getattr(options, name) is not None]:
+        raise ParityError(f"--{misplaced[0]} is for a .yml file of runs, and not for one notebook")
     parameters = dict(options.parameters) | ({} if options.out is None else {"out": options.out})
     verdict, folder = run_notebook(options.notebook, parameters)
-    print(f"{verdict['verdict']}: {verdict['sentence']}\nreport: {folder / HTML_FILE}")
+    causes = [f"cause: {cause}" for cause in verdict["causes"]]
+    print("\n".join([f"{verdict['verdict']}: {verdict['sentence']}", *causes, f"report: {folder / HTML_FILE}"]))
     return EXIT_CODES[verdict["verdict"]]
 
 

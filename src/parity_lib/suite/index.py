@@ -1,0 +1,94 @@
+"""An index of a folder of reports: as Markdown for the repository, and as a static site with their pages."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from urllib.parse import quote
+
+import jinja2
+
+from parity_lib.documents import DIGEST
+from parity_lib.errors import ParityError
+from parity_lib.report.folder import NOTEBOOK_FILE, VERDICT_FILE
+from parity_lib.report.markdown import markdown_text
+from parity_lib.report.notebooks import read_notebook
+from parity_lib.report.pages import TEMPLATES
+from parity_lib.report.render import to_html
+from parity_lib.review.verify import reports_in, verify
+from parity_lib.suite.outcome import Outcome, tally
+from parity_lib.suite.plan import INDEX_FILE
+from parity_lib.suite.stamp import read_stamp, read_verdict
+
+MARK = "<!-- Written by `parity index`, which replaces it. -->"
+PAGES = "reports"
+
+
+def survey(root: Path) -> dict[Path, Outcome]:
+    """Each report's verdict, once it is shown to follow from its evidence."""
+    return {folder: _outcome(folder, relative_name(folder, root)) for folder in reports_in(root)}
+
+
+def relative_name(folder: Path, root: Path) -> str:
+    return root.resolve().name if folder == root else folder.relative_to(root).as_posix()
+
+
+def _outcome(folder: Path, name: str) -> Outcome:
+    found = verify(folder)
+    if found.damaged:
+        return Outcome(name=name, trouble="damaged", sentence=found.damaged[0])
+    verdict, stamp = read_verdict(folder), read_stamp(folder)
+    expect = stamp.expect if stamp and stamp.verdict == verdict.get(DIGEST) else "equivalent"
+    return Outcome.of(name, verdict, expect=expect, remark=f"Stale: {'; '.join(found.stale)}." if found.stale else "")
+
+
+def report_page(folder: Path) -> str:
+    """The page of a report, from its committed notebook."""
+    title = f"{read_verdict(folder)['verdict']} · {folder.resolve().name}"
+    return to_html(read_notebook(folder / NOTEBOOK_FILE, as_run=True), title)
+
+
+def finding(outcome: Outcome) -> str:
+    return " ".join([outcome.sentence, *(f"Likeliest cause: {cause}" for cause in outcome.causes[:1])])
+
+
+def write_markdown(root: Path, reports: dict[Path, Outcome]) -> Path:
+    """It says nothing of staleness, which differs between machines and would itself go stale."""
+    rows = []
+    for folder, outcome in reports.items():
+        target = folder / (NOTEBOOK_FILE if (folder / NOTEBOOK_FILE).is_file() else VERDICT_FILE)
+        link = f"[{markdown_text(outcome.name)}]({quote(target.relative_to(root).as_posix())})"
+        rows.append(f"| {link} | {markdown_text(outcome.label)} | {markdown_text(finding(outcome))} |")
+    lines = [MARK, "", "# Reports", "", "| Report | Verdict | Finding |", "| --- | --- | --- |", *rows, ""]
+    lines.append("`parity verify` recomputes each verdict from its evidence, with no model or network.")
+    _replace({root / INDEX_FILE: "\n".join(lines)})
+    return root / INDEX_FILE
+
+
+def write_site(site: Path, reports: dict[Path, Outcome]) -> Path:
+    """A damaged report is listed as such and gets no page, since its notebook may show any verdict."""
+    pages: dict[Path, str] = {}
+    rows = []
+    for folder, outcome in reports.items():
+        page = f"{PAGES}/{outcome.name}.html" if outcome.verdict and (folder / NOTEBOOK_FILE).is_file() else ""
+        if page:
+            pages[site / page] = f"{report_page(folder).rstrip()}\n{MARK}"
+        rows.append((outcome, quote(page)))
+    templates = jinja2.Environment(loader=jinja2.FileSystemLoader([Path(__file__).parent, TEMPLATES]), autoescape=True)
+    index = templates.get_template("index.html.j2").render(rows=rows, tally=tally(reports.values()))
+    _replace(pages | {site / "index.html": f"{index}\n{MARK}"}, former=list((site / PAGES).rglob("*.html")))
+    return site / "index.html"
+
+
+def _replace(texts: dict[Path, str], former: Sequence[Path] = ()) -> None:
+    for path in texts:
+        if path.exists() and not _is_ours(path):
+            raise ParityError(f'"{path}" is in the way and parity index did not write it; move it')
+    for path in former:
+        if path not in texts and _is_ours(path):
+            path.unlink()
+    for path, text in texts.items():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(f"{text}\n", encoding="utf-8")
+
+
+def _is_ours(path: Path) -> bool:
+    return path.is_file() and MARK.encode() in path.read_bytes()
