@@ -63,15 +63,14 @@ def causal_mask_added(site: Site) -> None:
     site.attend(lambda call: call.seeing(call.seen & (call.distance >= 0)), some(both_ways, "two-way attention"))
 
 
-def _windowed(site: Site) -> list[Any]:
-    """A model that lists no kinds of layer, and has a window, has it in every layer."""
+def _windowed(site: Site, local: bool = True) -> list[Any]:
+    """The attention with a window, or that without. A model that lists no kinds of layer has its window in all."""
     kinds, window = getattr(site.config, "layer_types", None), getattr(site.config, "sliding_window", None)
-    local = (
-        module
-        for module in site.attentions
-        if window and (not kinds or kinds[getattr(module, "layer_idx", None) or 0] == "sliding_attention")
-    )
-    return some(local, "sliding window")
+
+    def has_window(module: Any) -> bool:
+        return bool(window) and (not kinds or kinds[getattr(module, "layer_idx", None) or 0] == "sliding_attention")
+
+    return some((module for module in site.attentions if has_window(module) == local), "such attention")
 
 
 def _limit(site: Site, modules: list[Any], size: float) -> None:
@@ -90,6 +89,7 @@ def _limit(site: Site, modules: list[Any], size: float) -> None:
         own=lambda site: _windowed(site) and site.config.sliding_window,
         usual=lambda own: (own + 1, own - 1, own // 2, own * 2),
         setting="sliding_window",
+        onset=True,
     ),
 )
 def window(site: Site, size: int) -> None:
@@ -103,10 +103,10 @@ def window_ignored(site: Site) -> None:
 
 @suspect(
     "keeps its attention to a window of {value} tokens in layers where the reference sees them all",
-    knob=Knob(lambda site: None, lambda own: (64, 32, 128, 256), setting="sliding_window"),
+    knob=Knob(lambda site: None, lambda own: (64, 32, 128, 256), setting="sliding_window", onset=True),
 )
 def window_added(site: Site, size: int) -> None:
-    _limit(site, site.attentions, size)
+    _limit(site, _windowed(site, local=False), size)
 
 
 @suspect("does not cap its attention scores, as the reference does")

@@ -161,7 +161,10 @@ def gemm_drops_its_tail(site: Site) -> None:
     site.edit(module, name, lambda weight: weight.index_fill(axis, torch.arange(-8, 0, device=weight.device), 0))
 
 
-@fault("has activations that overflow float16 in one layer, and are exact in bfloat16 and float32")
+@fault(
+    "has activations that overflow float16 in one layer, and are exact in bfloat16 and float32",
+    parameters={"dtype": "float16"},
+)
 def float16_overflow(site: Site) -> None:
     blocks = (module for module in site.one_layer(1 / 3).modules() if {"up_proj", "down_proj"} <= set(module._modules))
     mlp = some(blocks, "up projection")[0]

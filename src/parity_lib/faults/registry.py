@@ -2,10 +2,13 @@
 
 import importlib
 import pkgutil
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
+
+from parity_lib.checks.verdicts import Verdict
+from parity_lib.evidence.scoreboard import Kind
 
 if TYPE_CHECKING:
     from parity_lib.faults.site import Site
@@ -15,6 +18,16 @@ Value = int | float | str | None
 
 class NotApplicableError(Exception):
     """The model lacks the part that a fault changes."""
+
+
+@dataclass(frozen=True)
+class Surroundings:
+    """What the scoreboard hands to a wrapper's `settle`, if it has one."""
+
+    drafter: Callable[[], Any] | None
+    """Loads the draft model."""
+    memory: dict[str, Any]
+    """It outlives the model, as a program's globals do."""
 
 
 @dataclass(frozen=True)
@@ -29,6 +42,8 @@ class Knob:
     """For a positive number that can be fitted: the smallest factor that is a fault, and not a rounded constant."""
     setting: str | None = None
     """The name under which `engines.loaded` reads it from a candidate."""
+    onset: bool = False
+    """Whether the first position at which the fault shows is its value."""
 
 
 @dataclass(frozen=True)
@@ -38,8 +53,7 @@ class Fault:
     """`change(site)`, or `change(site, value)` with a knob. It may return a wrapper to run in place of the model."""
     claim: str = ""
     """What follows "The candidate". It may hold {value} and {own}."""
-    kind: str = "forward"
-    """Where it lives, such as "forward" or "decoding"; "honest" for a difference that must pass."""
+    kind: Kind = "forward"
     knob: Knob | None = None
     suspect: bool = False
     """Whether the diagnosis tries it."""
@@ -47,6 +61,12 @@ class Fault:
     """Whether its signature alone, under the limit, proves a fault. False where rounding can leave the same one."""
     layered: bool = True
     """Whether it can be confined to one layer."""
+    expected: Verdict = "different"
+    """The right verdict on it: `equivalent` for an honest difference."""
+    control: "Fault | None" = None
+    """The same path without it, where that is not the stock model."""
+    parameters: Mapping[str, Any] = field(default_factory=dict, hash=False)
+    """Those that a report needs to reach it."""
 
     def own(self, model: Any, layer: int | None = None) -> Value:
         return self.knob.own(_site(model, layer)) if self.knob else None
@@ -120,6 +140,11 @@ def suspect(claim: str, **options: Any) -> Callable[[Callable[..., Any]], Fault]
     return fault(claim, suspect=True, **options)
 
 
+def honest(claim: str, **options: Any) -> Callable[[Callable[..., Any]], Fault]:
+    """A difference that must pass."""
+    return fault(claim, expected="equivalent", **options)
+
+
 def faults() -> dict[str, Fault]:
     """Every entry of every module in this package, by name. This imports torch."""
     package = importlib.import_module("parity_lib.faults")
@@ -130,6 +155,12 @@ def faults() -> dict[str, Fault]:
 
 def suspects() -> dict[str, Fault]:
     return {name: entry for name, entry in faults().items() if entry.suspect}
+
+
+def added_suspects() -> dict[str, Fault]:
+    """Those that the user's own code has registered. The reference's process must be handed them."""
+    foreign = (entry for entry in _FAULTS.values() if not entry.change.__module__.startswith("parity_lib."))
+    return {entry.name: entry for entry in foreign if entry.suspect}
 
 
 def _site(model: Any, layer: int | None) -> "Site":
