@@ -11,8 +11,10 @@ PLANTS = Path(__file__).with_name("plants.py")
 
 
 @pytest.fixture(scope="session", autouse=True)
-def own_cache(tmp_path_factory):
+def own_environment(tmp_path_factory):
+    """Most tests ask only for the verdict. Those of the diagnosis pass diagnose=True."""
     with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PARITY_DIAGNOSE", "0")
         patch.setenv("PARITY_CACHE", str(tmp_path_factory.mktemp("cache")))
         yield
 

@@ -1,3 +1,4 @@
+import contextlib
 import csv
 import io
 import json
@@ -6,6 +7,7 @@ import pytest
 import yaml
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from mangling import mangled
 
 from parity_lib import ParityError, load_workload
 from parity_lib.workloads import files
@@ -89,6 +91,30 @@ def test_plain_text_is_one_prompt_a_line(tmp_path):
     ]
 
 
+def test_spec_bench_questions_are_chats(tmp_path):
+    rows = [
+        {"question_id": 81, "category": "writing", "turns": ["Describe a harbour.", "Now in verse."]},
+        {"question_id": 161, "category": "translation", "turns": ["Übersetze: Tee"], "reference": ["tea"]},
+    ]
+    assert read(tmp_path, "question.jsonl", WRITERS["w.jsonl"](rows)) == [
+        {"id": "writing/81", "messages": [{"role": "user", "content": "Describe a harbour."}]},
+        {"id": "translation/161", "messages": [{"role": "user", "content": "Übersetze: Tee"}]},
+    ]
+
+
+@pytest.mark.parametrize("name", [*WRITERS, "w.txt"])
+@settings(derandomize=True, max_examples=60, deadline=None, database=None)
+@given(st.data())
+def test_a_mangled_file_gives_cases_or_a_message(tmp_path_factory, name, data):
+    whole = WRITERS.get(name, str)(ROWS).encode()
+    with contextlib.suppress(ParityError):
+        assert read(tmp_path_factory.getbasetemp(), name, data.draw(mangled(whole)))
+
+
+def doubling(value):
+    return "\n".join(["- &a0 {prompt: x}", *(f"- &a{step + 1} {value.format(step)}" for step in range(40))])
+
+
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
@@ -112,7 +138,15 @@ def test_plain_text_is_one_prompt_a_line(tmp_path):
         ("w.csv", "name,size\na,1\n", "no header row"),
         ("w.txt", "café".encode("cp1252"), "save the file as UTF-8"),
         ("w.txt", "text".encode("utf-16-le"), "save it as UTF-8"),
-        ("w.json", "[" * 100_000, "nested too deeply"),
+        ("w.json", "[" * 100_000, "limit of 64 levels"),
+        ("w.jsonl", '{"prompt": "a", "more": ' + "[" * 70 + "]" * 70 + "}", "line 1: its values are nested past"),
+        ("w.yaml", "- &a {prompt: x, more: *a}", "limit of 64 levels"),
+        ("w.yaml", doubling("[*a{0}, *a{0}]"), "aliases expand past the limit"),
+        ("w.yaml", doubling("{{<<: [*a{0}, *a{0}]}}"), "aliases expand past the limit"),
+        ("w.yaml", "- prompt: !!int x", "not YAML"),
+        ("w.jsonl", '{"prompt": "a", "length": 1000000000000}', '"length": input should be less'),
+        ("w.jsonl", '{"ids": [' + "9" * 5000 + "]}", "line 1"),
+        ("w.jsonl", '{"question_id": 1, "turns": []}', 'line 1: "turns" is a list'),
         ("w.xlsx", "x", "ends in one of"),
     ],
     ids=lambda value: str(value)[:24],
@@ -123,11 +157,11 @@ def test_a_bad_file_gets_one_message(tmp_path, name, content, message):
     assert message in str(refusal.value)
 
 
-@pytest.mark.parametrize("limit", ["MOST_BYTES", "MOST_CASES"])
+@pytest.mark.parametrize("limit", ["MOST_BYTES", "MOST_YAML_BYTES", "MOST_CASES"])
 def test_limits(tmp_path, monkeypatch, limit):
     monkeypatch.setattr(files, limit, 2)
     with pytest.raises(ParityError, match="over the limit"):
-        read(tmp_path, "w.txt", "a\nb\nc\n")
+        read(tmp_path, "w.yaml", "[a, b, c]")
 
 
 def test_the_built_in_questions_have_their_shape():

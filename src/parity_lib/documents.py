@@ -24,7 +24,10 @@ def read_bytes(path: Path, most: int = MOST_BYTES) -> bytes:
 
 
 def read_json(path: Path, most: int = MOST_BYTES) -> Any:
-    data = read_bytes(path, most)
+    return parse_json(read_bytes(path, most), path)
+
+
+def parse_json(data: bytes, path: Path) -> Any:
     try:
         return json.loads(data)
     except RecursionError:

@@ -25,6 +25,8 @@ LIBRARIES = (
     "mtplx",
     "tilelang",
     "laya",
+    "xgrammar",
+    "onnxruntime",
 )
 
 

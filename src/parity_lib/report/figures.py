@@ -81,7 +81,7 @@ def plain_ticks(axis: Any, decades: float) -> None:
 
 def error_by_position(result: Result) -> Plot | Table:
     rungs = _with_logits(result)
-    if not rungs or result.evidence.inputs.task == "classifier":
+    if not rungs or result.evidence.inputs.task == "classifier" or result.evidence.imported:
         return nothing("There is no error by position: that needs a row of logits for each token.")
     means = [(rung.precision, rung.positions["forward"][["kl", "kl_floor"]].mean()) for rung in rungs]
     findings = [f"{figure(mean['kl'])} nats in {name} (floor {figure(mean['kl_floor'])})" for name, mean in means]

@@ -6,9 +6,8 @@ from typing import Any
 import pandas as pd
 
 from parity_lib.checks.result import Result
+from parity_lib.evidence.laya_import import STOCK_KEYS
 from parity_lib.workloads.laya_format import TYPES
-
-SHORT_NAMES = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32"}
 
 
 def laya_json(result: Result) -> bytes:
@@ -22,7 +21,7 @@ def laya_json(result: Result) -> bytes:
         "torch": evidence.candidate.environment.get("torch"),
         "dtype": f"torch.{rung.precision}",
         "summary": {kind: _summary(table) for kind, table in answers.groupby("kind")},
-        "cases": [_case(row, SHORT_NAMES[rung.precision]) for row in answers.itertuples()],
+        "cases": [_case(row, STOCK_KEYS[rung.precision]) for row in answers.itertuples()],
     }
     finite = json.loads(json.dumps(document), parse_constant=lambda _: None)
     return f"{json.dumps(finite, indent=1, ensure_ascii=False)}\n".encode()
@@ -44,7 +43,7 @@ def _agreeing(answers: pd.DataFrame, other: str) -> int:
     return int((same & answers[f"candidate_vs_{other}"].notna()).sum())
 
 
-def _case(row: Any, precision: str) -> dict[str, Any]:
+def _case(row: Any, stock: str) -> dict[str, Any]:
     state, _, question = row.case.rpartition("/") if "/" in row.case else (row.case, "", row.question)
     return {
         "state": state,
@@ -52,6 +51,6 @@ def _case(row: Any, precision: str) -> dict[str, Any]:
         "type": row.kind,
         "k": len(row.choices),
         "p_fp32": row.p_reference,
-        f"p_stock_{precision}": row.p_stock,
+        stock: row.p_stock,
         "p_fast": row.p_candidate,
     }

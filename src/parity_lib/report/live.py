@@ -11,6 +11,7 @@ from IPython.display import display
 
 from parity_lib.checks.result import Result
 from parity_lib.errors import ParityError
+from parity_lib.fingerprints import PACKAGE
 from parity_lib.report.folder import VERDICT_FILE, claim, publish, result_files
 from parity_lib.report.pages import pending_html
 from parity_lib.review.sources import snapshot
@@ -30,7 +31,9 @@ class Report:
 
     def __init__(self, namespace: Mapping[str, Any]) -> None:
         _refuse_misspelt(namespace.get("In", []))
-        self.settings = Settings(**{name: namespace[name] for name in Settings.model_fields if name in namespace})
+        # When the notebook is run again, a name such as `evidence` still holds what a later cell made.
+        names = [name for name in Settings.model_fields if name in namespace]
+        self.settings = Settings(**{name: namespace[name] for name in names if not _is_ours(namespace[name])})
         if self.settings.out_folder and HANDOVER not in os.environ:
             claim(self.settings.out_folder)
         self._sources = snapshot(dict(self.settings))
@@ -49,6 +52,10 @@ class Report:
             self._verdict.update(result)
         if not result.passed and not handover:
             raise NotPassedError(repr(result))
+
+
+def _is_ours(value: Any) -> bool:
+    return type(value).__module__.startswith(f"{PACKAGE.name}.")
 
 
 def _refuse_misspelt(cells: list[str]) -> None:

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 DAMAGED, STALE = 1, 3
+TABLES = ("checks", "slices", "positions", "forks", "answers", "latency")
 
 
 def add_commands(commands: Any) -> None:
@@ -32,6 +33,11 @@ def add_commands(commands: Any) -> None:
     diff.add_argument("--markdown", action="store_true", help="write tables for a pull request")
     diff.set_defaults(command=_diff)
 
+    table = commands.add_parser("csv", help="print one of a report's tables for a spreadsheet")
+    table.add_argument("folder", metavar="DIR", help="a report")
+    table.add_argument("table", nargs="?", choices=TABLES, default="checks")
+    table.set_defaults(command=_csv)
+
 
 def _verify(options: argparse.Namespace) -> int:
     from parity_lib.review.verify import reports_in, verify
@@ -51,4 +57,14 @@ def _diff(options: argparse.Namespace) -> int:
 
     found = diff(options.before, options.after)
     print(found.markdown() if options.markdown else repr(found))
+    return 0
+
+
+def _csv(options: argparse.Namespace) -> int:
+    from parity_lib.checks.judge import judge
+    from parity_lib.evidence.storage import load_evidence
+    from parity_lib.report.spreadsheets import to_csv
+
+    result = judge(load_evidence(options.folder))
+    print(to_csv(getattr(result, "to_frame" if options.table == "checks" else options.table)()), end="")
     return 0

@@ -47,15 +47,18 @@ def _fingerprint(parameter: str, value: Any) -> str | None:
         return None
 
 
+def code_of(verdict: Mapping[str, Any], evidence: Evidence) -> Source:
+    then = verdict.get("sources", evidence.reference.fingerprints)["code"]
+    return Source("parity's code", then, fingerprint_code())
+
+
 def sources(verdict: Mapping[str, Any], evidence: Evidence, where: Mapping[str, Any]) -> Iterator[Source]:
     """`where` gives parameters, and `notebook`, as they are spelt here: a report keeps no path of its machine."""
     given = evidence.parameters | dict(where)
-    files = verdict.get("sources", {})
-    yield Source("parity's code", files.get("code") or evidence.reference.fingerprints["code"], fingerprint_code())
     if notebook := verdict.get("notebook"):
         name = str(given.get("notebook", notebook["name"]))
         yield Source(f'the notebook "{name}"', notebook["source"], _notebook(name))
-    for parameter, digest in files.get("files", {}).items():
+    for parameter, digest in verdict.get("sources", {}).get("files", {}).items():
         yield Source(f'the {parameter} "{given.get(parameter)}"', digest, _fingerprint(parameter, given.get(parameter)))
     yield from _checkpoints(evidence, given)
     for side in (evidence.reference, evidence.candidate):

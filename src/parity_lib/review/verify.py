@@ -20,7 +20,7 @@ from parity_lib.fingerprints import environment
 from parity_lib.report.folder import HTML_FILE, NOTEBOOK_FILE, OWN_FILES, VERDICT_FILE, derived_files
 from parity_lib.report.notebooks import read_notebook
 from parity_lib.report.seal import SEAL, seal
-from parity_lib.review.sources import sources
+from parity_lib.review.sources import code_of, sources
 from parity_lib.thresholds import Thresholds
 
 FIGURE = re.compile(r"\d[\d,]*(?:\.\d+)?(?:e[+-]?\d+)?")
@@ -53,13 +53,16 @@ class Verification:
         return "\n  ".join([f"{self.folder}: {self.state}{follows}", *lines])
 
 
-def verify(folder: str | Path, **where: Any) -> Verification:
-    """`where` may say where a parameter's file or model, or the `notebook`, is now."""
+def verify(folder: str | Path, staleness: bool = True, **where: Any) -> Verification:
+    """`where` may say where a parameter's file or model, or the `notebook`, is now.
+
+    Without `staleness`, nothing outside the folder is read.
+    """
     found = Verification(Path(folder).expanduser())
     if not _is_report(found.folder):
         raise ParityError(f'"{folder}" holds no report: it has no {VERDICT_FILE}')
     try:
-        _examine(found, where)
+        _examine(found, where if staleness else None)
     except ParityError as error:
         found.damaged.append(str(error))
     except (LookupError, TypeError, ValueError, AttributeError, AssertionError) as error:
@@ -79,7 +82,7 @@ def _is_report(folder: Path) -> bool:
     return any((folder / name).exists() for name in (VERDICT_FILE, NOTEBOOK_FILE, "evidence/evidence.json"))
 
 
-def _examine(found: Verification, where: Mapping[str, Any]) -> None:
+def _examine(found: Verification, where: Mapping[str, Any] | None) -> None:
     folder = found.folder
     saved = read_record(folder / VERDICT_FILE, VERDICT_FORMAT)
     found.verdict = saved["verdict"]
@@ -87,12 +90,13 @@ def _examine(found: Verification, where: Mapping[str, Any]) -> None:
     if found.damaged:
         return
     result = judge(load_evidence(folder))
-    made_from = list(sources(saved, result.evidence, where))
+    code = code_of(saved, result.evidence)
+    made_from = [] if where is None else [code, *sources(saved, result.evidence, where)]
     found.stale += [f"{each.what} has changed" for each in made_from if each.now not in (None, each.then)]
     found.unchecked += [f"{each.what} is not on this machine" for each in made_from if each.now is None]
     found.upgraded += _upgraded(result)
 
-    same_code = made_from[0].now == made_from[0].then
+    same_code = code.now == code.then
     # Another version of parity may choose other words. It may not reach other verdicts or figures.
     words = same_code or DIGEST not in saved
     hint = "" if same_code else "; if that is because parity has changed, run the report again"

@@ -30,6 +30,7 @@ CACHING = ("caching", "temperatures", "splits", "baseline")
 DEVICES = ("auto", "cpu", "cuda", "mps")
 SHOWN_IF_SET = (
     "subfolder",
+    "evidence",
     *GRAMMAR,
     *CheckpointSettings.model_fields,
     *ServerSettings.model_fields,
@@ -50,6 +51,7 @@ class Settings(CheckpointSettings, ServerSettings, DiagnosisSettings, Scoreboard
     reference: Engine = "torch"
     dtype: Precision = "bfloat16"
     device: Text = "auto"
+    evidence: Text | None = None
     workload: Text = "sample"
     limit: Count | None = None
     max_tokens: Count = 12
@@ -81,7 +83,7 @@ class Settings(CheckpointSettings, ServerSettings, DiagnosisSettings, Scoreboard
     def __init__(self, **parameters: Any) -> None:
         refuse_unknown(parameters, type(self).model_fields)
         try:
-            super().__init__(**parameters)
+            super().__init__(**_one_source(parameters) if "evidence" in parameters else parameters)
         except ValidationError as error:
             raise ParityError(f"parameter {explain(error)}") from None
 
@@ -152,6 +154,17 @@ class Settings(CheckpointSettings, ServerSettings, DiagnosisSettings, Scoreboard
     @property
     def out_folder(self) -> Path | None:
         return None if self.out is None else Path(self.out).expanduser()
+
+
+def _one_source(parameters: dict[str, Any]) -> dict[str, Any]:
+    """Where `evidence` is a parameter, it is that or two recordings."""
+    optional = ("evidence", "candidate", "reference", "budget")
+    given = {name: value for name, value in parameters.items() if name not in optional or value not in (None, *NOTHING)}
+    if "evidence" in given and (others := given.keys() & {"candidate", "reference", "budget"}):
+        raise ParityError(f'"evidence" holds a whole comparison, so "{min(others)}" does not apply; drop one of them')
+    if "evidence" not in given and not {"candidate", "reference"} <= given.keys():
+        raise ParityError('give two recordings as "candidate" and "reference", or a file or a report as "evidence"')
+    return given
 
 
 def refuse_unknown(given: Mapping[str, Any], known: Mapping[str, Any]) -> None:

@@ -18,6 +18,7 @@ TYPE_NAMES = {"choice": "choice", "score": "score", "yes_no": "yes_no", "yesno":
 MOST_OPTIONS = 26
 MOST_LAYA_OPTIONS = 63
 """laya needs no letters, but the evidence keeps whole only rows of fewer than 64 logits."""
+LONGEST = 2**22
 CHARACTERS_PER_TOKEN = 4
 LONE_SURROGATE = re.compile("[\ud800-\udfff]")
 
@@ -44,7 +45,7 @@ class Case(BaseModel):
     state: str | None = None
     type: QuestionType | None = None
     options: list[str] | None = None
-    length: Annotated[int, Field(gt=1)] | None = None
+    length: Annotated[int, Field(gt=1, le=LONGEST)] | None = None
     """Repeat or cut the prompt to exactly this many tokens, whatever the tokenizer."""
     decode: bool | None = None
     """Whether the candidate generates from this case. By default it does from all but questions."""

@@ -12,11 +12,15 @@ import yaml
 from pydantic import ValidationError
 
 from parity_lib.errors import ParityError, explain, suggest
+from parity_lib.workloads.bounds import TOO_DEEP, load_yaml, require_shallow
 from parity_lib.workloads.cases import Case
 from parity_lib.workloads.laya_format import laya_fields
 
 MOST_BYTES = 64 * 2**20
+MOST_YAML_BYTES = 4 * 2**20
+"""YAML is read about a hundred times more slowly than JSON."""
 MOST_CASES = 100_000
+TOO_LONG = "it holds a number of thousands of digits"
 INPUTS = ("prompt", "messages", "ids", "question")
 ALIASES = {"text": "prompt", "token_ids": "ids", "input_ids": "ids", "context": "state", "choices": "options"}
 ALIASES |= {"schema": "grammar", "json_schema": "grammar"}
@@ -27,9 +31,9 @@ Rows = Iterator[tuple[str, Any]]
 
 def read_cases(path: Path) -> list[Case]:
     try:
-        cases = _collect(_one_question_each(_reader(path)(read_text(path))))
+        cases = _collect(_one_question_each(_bounded(_reader(path)(read_text(path)))))
     except RecursionError:
-        raise ParityError(f"{path.name}: its values are nested too deeply") from None
+        raise ParityError(f"{path.name}: {TOO_DEEP}") from None
     except ParityError as error:
         separator = " " if re.match(r"(line|row|case) \d", str(error)) else ": "
         raise ParityError(f"{path.name}{separator}{error}") from None
@@ -52,6 +56,15 @@ def read_text(path: Path) -> str:
     if "\0" in text:
         raise ParityError("the file holds NUL bytes, as UTF-16 does; save it as UTF-8")
     return text
+
+
+def _bounded(rows: Rows) -> Rows:
+    for where, row in rows:
+        try:
+            require_shallow(row)
+        except ValueError as error:
+            raise ParityError(f"{where}: {error}") from None
+        yield where, row
 
 
 def _one_question_each(rows: Rows) -> Rows:
@@ -103,6 +116,7 @@ def _fields(row: Any) -> dict[str, Any]:
         row = {"messages" if row and isinstance(row[0], dict) else "ids": row}
     elif not isinstance(row, dict):
         raise ValueError(f"a case is a text, a list or an object, and this is {json.dumps(row)}")
+    row = _first_turn(row)
     fields: dict[str, Any] = {}
     for key, value in row.items():
         name = _field_name(key)
@@ -117,6 +131,19 @@ def _fields(row: Any) -> dict[str, Any]:
     elif isinstance(fields.get("state"), dict | list):
         fields["state"] = json.dumps(fields["state"], ensure_ascii=False)
     return fields | {name: _listed(name, fields[name]) for name in fields.keys() & {"options", "ids", "messages"}}
+
+
+def _first_turn(row: dict[Any, Any]) -> dict[Any, Any]:
+    """A Spec-Bench question as a chat. Its later turns follow an answer that the file does not hold."""
+    given = {_field_name(key): value for key, value in row.items()}
+    if "turns" not in given or given.keys() & INPUTS:
+        return row
+    turns = given["turns"]
+    if not isinstance(turns, list) or not turns or not isinstance(turns[0], str) or not turns[0].strip():
+        raise ValueError('"turns" is a list of what the user says, and must begin with a text')
+    name = "/".join(str(given[key]) for key in ("category", "question_id") if given.get(key) is not None)
+    named = {"id": name} if "question_id" in given else {}
+    return named | given | {"messages": [{"role": "user", "content": turns[0]}]}
 
 
 def _name_the_typo(row: dict[Any, Any]) -> None:
@@ -149,6 +176,8 @@ def _jsonl(text: str) -> Rows:
             yield where, json.loads(line)
         except json.JSONDecodeError as error:
             raise ParityError(f"{where}: not JSON ({error.msg}, column {error.colno}); write one case a line") from None
+        except ValueError:
+            raise ParityError(f"{where}: {TOO_LONG}") from None
 
 
 def _json(text: str) -> Rows:
@@ -157,6 +186,8 @@ def _json(text: str) -> Rows:
     except json.JSONDecodeError as error:
         hint = "; for one case a line, name the file .jsonl" if error.msg == "Extra data" else ""
         raise ParityError(f"line {error.lineno}: not JSON ({error.msg}){hint}") from None
+    except ValueError:
+        raise ParityError(TOO_LONG) from None
 
 
 class _TextLoader(yaml.SafeLoader):
@@ -170,12 +201,14 @@ _TextLoader.yaml_implicit_resolvers = {
 
 
 def _yaml(text: str) -> Rows:
+    if len(text) > MOST_YAML_BYTES:
+        raise ParityError(f"the file is over the limit of {MOST_YAML_BYTES >> 20} MiB for YAML; save it as JSONL")
     try:
-        documents = [document for document in yaml.load_all(text, _TextLoader) if document is not None]
+        documents = [document for document in load_yaml(text, _TextLoader, MOST_BYTES) if document is not None]
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         raise ParityError(f"line {line}: not YAML ({error.problem})") from None
-    except yaml.YAMLError as error:
+    except (yaml.YAMLError, ValueError, LookupError, AttributeError) as error:  # the last three for a tag that misfits
         raise ParityError(f"not YAML ({error})") from None
     return _entries(documents[0] if len(documents) == 1 else documents)
 
