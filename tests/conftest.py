@@ -1,3 +1,4 @@
+import gc
 import json
 import shutil
 from pathlib import Path
@@ -8,6 +9,7 @@ import tiny
 import parity_lib
 
 PLANTS = Path(__file__).with_name("plants.py")
+gc.set_threshold(100_000)  # with torch and transformers imported, frequent collections are slow
 
 
 @pytest.fixture(scope="session", autouse=True)

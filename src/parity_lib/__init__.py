@@ -32,6 +32,7 @@ _HOMES = {
     "review.verify": ("verify",),
     "sampling": ("Generation", "Sampling"),
     "settings": ("Settings",),
+    "suite.testing": ("assert_parity",),
     "workloads": ("load_workload",),
 }
 _MODULES = {name: module for module, names in _HOMES.items() for name in names}

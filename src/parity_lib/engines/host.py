@@ -19,7 +19,7 @@ import cloudpickle
 from safetensors import SafetensorError
 
 from parity_lib.engines.session import Session
-from parity_lib.engines.spec import LAYA, TORCH, EngineSpec
+from parity_lib.engines.spec import LAYA, TORCH, EngineSpec, parse_engine
 from parity_lib.errors import EngineError, ParityError
 from parity_lib.fingerprints import PACKAGE
 
@@ -30,7 +30,13 @@ QUIET = {
     "TOKENIZERS_PARALLELISM": "false",
 }
 NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-SERVE = "import sys; from parity_lib.engines.host import serve; serve(int(sys.argv[1]), sys.argv[2:])"
+STOCK = (TORCH, LAYA, parse_engine("torch+eager"), parse_engine("torch+sdpa"))
+"""The engines that change nothing in their process."""
+# Collecting garbage as often as Python would takes a quarter of the time of importing torch and transformers.
+SERVE = (
+    "import gc, sys; gc.set_threshold(100_000); "
+    "from parity_lib.engines.host import serve; serve(int(sys.argv[1]), sys.argv[2:])"
+)
 
 
 class _Host:
@@ -108,7 +114,7 @@ _idle: list[_Process] = []
 @contextmanager
 def open_session(engine: EngineSpec, role: str) -> Iterator[Session]:
     """A session for this engine. Only a candidate that is a live Python function runs in the caller's process."""
-    clean = engine in (TORCH, LAYA)
+    clean = engine in STOCK
     host: _Host
     if clean and _idle and (host := _idle.pop()).alive:
         host.role = role

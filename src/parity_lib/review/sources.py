@@ -11,7 +11,6 @@ from parity_lib.engines.spec import RECORDING_FILE
 from parity_lib.errors import ParityError
 from parity_lib.evidence.records import Evidence, Side
 from parity_lib.fingerprints import fingerprint_code, fingerprint_file
-from parity_lib.report.notebooks import find_notebook, read_notebook
 from parity_lib.report.seal import fingerprint_source
 from parity_lib.workloads import load_workload
 
@@ -66,6 +65,8 @@ def sources(verdict: Mapping[str, Any], evidence: Evidence, where: Mapping[str, 
 
 
 def _notebook(name: str) -> str | None:
+    from parity_lib.report.notebooks import find_notebook, read_notebook  # nbformat takes seconds to import
+
     try:
         return fingerprint_source(read_notebook(find_notebook(name)))
     except ParityError:
