@@ -2,6 +2,8 @@
 
 import os
 import resource
+import subprocess
+import sys
 import tracemalloc
 from dataclasses import replace
 
@@ -12,7 +14,7 @@ import tiny
 import torch
 import transformers
 
-from parity_lib import ParityError, Settings, choose_workload, measure, record, tokenize
+from parity_lib import ParityError, Settings, choose_workload, judge, load_evidence, measure, record, tokenize, verify
 from parity_lib.collect import cache
 from parity_lib.engines import host
 
@@ -78,6 +80,17 @@ def test_the_user_s_reference_is_never_cached(check, folder):
 
     assert check(plants.stock, reference=changed, require="identical").verdict == "different"
     assert not list((folder / "scores").glob("*"))
+
+
+def test_two_runs_at_once_spoil_neither_the_cache_nor_the_report(check, llama, tmp_path):
+    given = {"workload": "quick", "dtype": "float32", "max_tokens": 2, "candidate": "torch+eager"}
+    code = f"import sys, parity_lib\nassert parity_lib.check(model=sys.argv[1], out=sys.argv[2], **{given})"
+    runs = [subprocess.Popen([sys.executable, "-c", code, llama, tmp_path / "out"]) for _ in range(2)]
+    assert [run.wait() for run in runs] == [0, 0]
+    assert verify(tmp_path / "out").state == "verified"
+    from_the_cache = check(**given)
+    assert from_the_cache.checks == judge(load_evidence(tmp_path / "out")).checks
+    assert not list((tmp_path / "cache" / "scratch").glob("*/*.safetensors"))
 
 
 def test_a_damaged_file_is_computed_again(scored, folder):

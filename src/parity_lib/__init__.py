@@ -8,8 +8,10 @@ from typing import Any
 
 _HOMES = {
     "api": ("check", "record_to"),
+    "checkpoint_api": ("prove", "settle_proof"),
     "checks.judge": ("judge",),
     "checks.result": ("Check", "Result"),
+    "collect.conversion": ("inspect_checkpoint", "measure_checkpoint", "reload_checkpoint"),
     "collect.invariance": ("try_invariance",),
     "collect.latency": ("time_paths",),
     "collect.masks": ("plan_trials", "replay_calls", "time_processor", "watch_processor"),
@@ -17,6 +19,7 @@ _HOMES = {
     "collect.prepare": ("choose_workload", "tokenize"),
     "collect.record": ("record",),
     "collect.saved": ("gather_saved",),
+    "collect.subject": ("prepare_checkpoint",),
     "engines.kernels.definitions": ("built_in_kernels",),
     "engines.kernels.modules": ("accelerate",),
     "engines.trials": ("Kernel", "time_kernels", "try_kernels"),

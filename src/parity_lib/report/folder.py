@@ -34,6 +34,8 @@ OWN_FILES = {
     "recording.json": ("arrays.safetensors",),
 }  # fmt: skip
 """The files of a report and of a recording, under the one that vouches for them."""
+HANDOVER = "PARITY_HANDOVER"
+"""Set by `parity run` to the folder where it expects the final record. It then publishes that with the notebook."""
 STAGE, PREVIOUS = ".parity-new", ".parity-previous"
 COMPLETE = "complete"
 """Written once all the previous files are set aside. It lists the new ones."""

@@ -12,13 +12,11 @@ from IPython.display import display
 from parity_lib.checks.result import Result
 from parity_lib.errors import ParityError
 from parity_lib.fingerprints import PACKAGE
-from parity_lib.report.folder import VERDICT_FILE, claim, publish, result_files
+from parity_lib.report.folder import HANDOVER, VERDICT_FILE, claim, publish, result_files
 from parity_lib.report.pages import pending_html
 from parity_lib.review.sources import snapshot
 from parity_lib.settings import Settings, refuse_unknown
 
-HANDOVER = "PARITY_HANDOVER"
-"""Set by `parity run` to the folder where it expects the final record. It then publishes that with the notebook."""
 INJECTED = "# Parameters\n"
 
 

@@ -19,8 +19,16 @@ from parity_lib.errors import ParityError
 from parity_lib.evidence.storage import TIMINGS_FILE
 from parity_lib.privacy import public_name
 from parity_lib.progress import HEADLESS
-from parity_lib.report.folder import HTML_FILE, NOTEBOOK_FILE, RENDERED, VERDICT_FILE, claim, publish, verdict_file
-from parity_lib.report.live import HANDOVER
+from parity_lib.report.folder import (
+    HANDOVER,
+    HTML_FILE,
+    NOTEBOOK_FILE,
+    RENDERED,
+    VERDICT_FILE,
+    claim,
+    publish,
+    verdict_file,
+)
 from parity_lib.report.notebooks import declared_parameters, find_notebook, read_notebook, resolve, shipped
 from parity_lib.report.render import clean, to_html
 from parity_lib.report.seal import SEAL, fingerprint_source, seal
