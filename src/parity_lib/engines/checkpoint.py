@@ -12,10 +12,12 @@ from typing import Any
 from safetensors import SafetensorError, safe_open
 from tqdm import tqdm
 
+from parity_lib.digests import digest_files
 from parity_lib.engines.spec import LAYA, OPTIONS, TORCH, EngineSpec
+from parity_lib.engines.tensor_roles import role_of
 from parity_lib.errors import ParityError
 from parity_lib.evidence.inputs import Task
-from parity_lib.fingerprints import fingerprint_files
+from parity_lib.fingerprints import fingerprint_value
 from parity_lib.precision import Precision
 
 TOKENIZER_FILES = (
@@ -92,19 +94,19 @@ class Checkpoint:
 
     @property
     def has_tokenizer(self) -> bool:
-        return bool(self._files(TOKENIZER_FILES))
+        return bool(self.files(TOKENIZER_FILES))
 
     def fingerprint(self) -> str:
-        """Of the weights and all that decides how they load. Contents are hashed each time: dates can lie."""
-        return fingerprint_files(self.folder, self._files(WEIGHT_FILES + CONFIG_FILES))
+        """Of the weights and all that decides how they load."""
+        return fingerprint_value(digest_files(self.folder, self.files(WEIGHT_FILES + CONFIG_FILES)))
 
     def tokenizer_fingerprint(self) -> str:
-        return fingerprint_files(self.folder, self._files(TOKENIZER_FILES))
+        return fingerprint_value(digest_files(self.folder, self.files(TOKENIZER_FILES)))
 
     def tensors(self) -> dict[str, tuple[str, list[int]]]:
         """The format and the shape of each, from the files' headers."""
         found: dict[str, tuple[str, list[int]]] = {}
-        for path in self._files(["*.safetensors"]):
+        for path in self.files(["*.safetensors"]):
             try:
                 with safe_open(path, "np") as file:
                     views = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118
@@ -115,11 +117,15 @@ class Checkpoint:
 
     def storage(self) -> tuple[Precision | None, list[str]]:
         """The format of most tensors and, if that is narrower, the names of those in float32."""
-        formats = {name: STORED_AS[dtype] for name, (dtype, _) in self.tensors().items() if dtype in STORED_AS}
+        formats = {
+            name: STORED_AS[dtype]
+            for name, (dtype, _) in self.tensors().items()
+            if dtype in STORED_AS and role_of(name, self.config) != "mtp"  # an export leaves that head as it was
+        }
         usual = Counter(formats.values()).most_common(1)[0][0] if formats else None
         return usual, sorted(name for name, stored in formats.items() if stored == "float32" != usual)
 
-    def _files(self, patterns: Any) -> list[Path]:
+    def files(self, patterns: Any) -> list[Path]:
         return sorted({path for pattern in patterns for path in self.folder.glob(pattern) if path.is_file()})
 
 

@@ -43,6 +43,10 @@ class Stored:
     def readable(self) -> bool:
         return self.format in FLOATS or self.unpack is not None
 
+    def pieces(self, length: int) -> Iterator[NDArray[np.uint8]]:
+        raw = self.raw()
+        return (raw[start : start + length] for start in range(0, len(raw), length))
+
     def chunks(self, length: int = 1 << 20) -> Iterator[NDArray[np.float32]]:
         """Its values in row-major order."""
         if self.unpack is not None:

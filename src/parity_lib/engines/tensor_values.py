@@ -8,12 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from parity_lib.engines.tensor_files import Stored, rounded
+from parity_lib.evidence.conversion import FARTHEST_QUANTIZED, FEW
 from parity_lib.precision import EPSILON
 
-FARTHEST_QUANTIZED = 0.75
-"""As a share of the tensor's norm."""
-FEW = 0.25
-"""No change of layout or of convention alters a smaller share of a tensor than this."""
 WORD = 1 << 64
 
 
@@ -50,10 +47,9 @@ def compare_values(ours: Stored, theirs: Stored, may_reorder: bool = False) -> d
     nearest = min(differing, key=differing.__getitem__)
     if not differing[nearest]:
         return {"fate": "rounded", "detail": f"is rounded to {nearest}", "distance": distance}
-    if theirs.unpack is not None:
-        far = distance > FARTHEST_QUANTIZED and not may_reorder
-        detail = f"is in {theirs.format}" + ", and further from the source than quantization takes a tensor" * far
-        return {"fate": "changed" if far else "quantized", "detail": detail, "distance": distance}
+    if theirs.unpack is not None:  # a longer distance than this is that of rows in another order
+        near = distance <= FARTHEST_QUANTIZED
+        return {"fate": "quantized", "detail": f"is in {theirs.format}", "distance": distance if near else None}
     share = differing[nearest] / ours.size
     if share >= FEW and (pattern := _shift_or_scale(ours, theirs, sums)):
         return pattern | {"distance": distance}
@@ -61,6 +57,8 @@ def compare_values(ours: Stored, theirs: Stored, may_reorder: bool = False) -> d
         lost = _lost_rows(ours, theirs)
         if not lost:
             return {"fate": "rearranged", "detail": "has the same rows in another order"}
+        if checksum([ours], theirs.format) == checksum([theirs]):
+            return {"fate": "rearranged", "detail": "has the same values in another order"}
         if lost < FEW * ours.shape[0]:
             detail = f"has its rows in another order, and differs in {lost:,} of them"
             return {"fate": "changed", "detail": detail, "amount": lost / ours.shape[0]}
@@ -68,9 +66,8 @@ def compare_values(ours: Stored, theirs: Stored, may_reorder: bool = False) -> d
     return {"fate": "changed", "detail": detail, "distance": distance, "amount": share}
 
 
-def _same_bytes(ours: Stored, theirs: Stored, step: int = 1 << 22) -> bool:
-    first, second = ours.raw(), theirs.raw()
-    return all(np.array_equal(first[at : at + step], second[at : at + step]) for at in range(0, len(first), step))
+def _same_bytes(ours: Stored, theirs: Stored) -> bool:
+    return all(map(np.array_equal, ours.pieces(1 << 22), theirs.pieces(1 << 22)))
 
 
 def _reshaped(ours: Stored, theirs: Stored) -> dict[str, Any]:

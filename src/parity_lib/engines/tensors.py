@@ -6,32 +6,16 @@ from typing import Any
 
 from parity_lib.engines.checkpoint import Checkpoint
 from parity_lib.engines.tensor_files import Stored, import_gguf, read_tensors
+from parity_lib.engines.tensor_roles import WRAPPERS, role_of
 from parity_lib.engines.tensor_values import checksum, compare_values
-from parity_lib.evidence.conversion import LOSSLESS, Role, TensorFate
+from parity_lib.evidence.conversion import LOSSLESS, TensorFate
 from parity_lib.progress import track
 
-WRAPPERS = re.compile(r"^((model|language_model|transformer)\.)+")
-MTP = re.compile(r"(^|\.)(mtp[._]|nextn\.)")
-MEDIA = re.compile(r"(^|\.)(visual|(vision|audio)_(tower|model|encoder)|embed_(vision|audio)|multi_modal_projector)\.")
-BUFFER = re.compile(r"(inv_freq|\.attn\.(masked_)?bias|position_ids|^rope_(freqs|factors_\w+)\.weight)$")
-LAYER = re.compile(r"^(?:layers|blk)\.(\d+)\.")
 COMPANION = re.compile(r"\.(scales|biases|qzeros|g_idx|(weight|input|global)_(scale\w*|zero_point|shape))$")
 """What a quantized tensor needs beside it."""
 PACKED = re.compile(r"\.(qweight|weight_packed)$")
 HEADS = ("lm_head.weight", "output.weight")
 EMBEDDINGS = re.compile(r"(embed_tokens|wte|token_embd|word_embeddings)\.weight$")
-
-
-def role_of(name: str, config: dict[str, Any]) -> Role:
-    """Some models keep their MTP head as layers past the last one."""
-    text, layer = config.get("text_config", config), LAYER.match(WRAPPERS.sub("", name))
-    if BUFFER.search(name):
-        return "buffer"
-    if MEDIA.search(name):
-        return "media"
-    beyond = layer is not None and int(layer[1]) >= text.get("num_hidden_layers", float("inf"))
-    drafts = any(value for key, value in text.items() if "nextn" in key or "mtp" in key)
-    return "mtp" if MTP.search(name) or (beyond and drafts) else "text"
 
 
 def compare_tensors(source: Checkpoint, other: Path) -> list[TensorFate]:
@@ -42,7 +26,8 @@ def compare_tensors(source: Checkpoint, other: Path) -> list[TensorFate]:
     def entry(name: str, own: Stored | None, partner: Stored | None, **found: Any) -> TensorFate:
         formats, either = (own.format if own else None, partner.format if partner else None), own or partner
         assert either is not None
-        return TensorFate(name=name, role=role_of(name, source.config), size=either.size, formats=formats, **found)
+        found |= {"size": either.size, "dimensions": len(either.shape), "formats": formats}
+        return TensorFate(name=name, role=role_of(name, source.config), **found)
 
     fates = []
     for name in track(sorted(ours), "comparing tensors"):

@@ -1,6 +1,6 @@
 """What is kept of a converted checkpoint: its tensors beside the source's, and its reload."""
 
-from typing import Literal
+from typing import Any, Literal
 
 from pydantic import BaseModel
 
@@ -11,6 +11,10 @@ Fate = Literal[
     "shifted", "scaled", "changed", "missing", "extra",
 ]  # fmt: skip
 LOSSLESS: tuple[Fate, ...] = ("same", "widened", "tied", "rearranged")
+FARTHEST_QUANTIZED = 0.75
+"""As a share of a tensor's norm."""
+FEW = 0.25
+"""No quantization, and no change of layout or of convention, alters a smaller share of a tensor's values."""
 
 
 class TensorFate(BaseModel):
@@ -25,6 +29,7 @@ class TensorFate(BaseModel):
     detail: str = ""
     """Completes "the tensor ...", as in "is 1 higher throughout"."""
     size: int
+    dimensions: int
     formats: tuple[str | None, str | None]
     """In the source and in the other checkpoint."""
     distance: float | None = None
@@ -33,5 +38,59 @@ class TensorFate(BaseModel):
     """The offset if it is shifted, the factor if it is scaled, and the share of its values that differ if changed."""
 
 
+class Misread(BaseModel):
+    """A trial text that the two checkpoints turn into different tokens."""
+
+    text: str
+    by: str
+    at: int
+    expected: list[int]
+    found: list[int]
+    as_loaded: bool = False
+    """Its tokenizer.json gives what transformers makes of the source's, which is what the reference runs."""
+
+
+class Spelling(BaseModel):
+    tried: int
+    misread: list[Misread]
+
+
+class Reload(BaseModel):
+    """The same work, done by two processes that each loaded the folder."""
+
+    first: dict[str, str]
+    """For each piece of work, the fingerprint of its tokens and numbers."""
+    second: dict[str, str]
+    tokens: int
+    """The positions whose numbers those fingerprints hold."""
+
+    @property
+    def unequal(self) -> list[str]:
+        return [name for name in self.first | self.second if self.first.get(name) != self.second.get(name)]
+
+    def __repr__(self) -> str:
+        return f"{'Other' if self.unequal else 'The same'} bits the second time, over {self.tokens:,} positions"
+
+
 class Conversion(BaseModel):
-    pass
+    runtime: str
+    build: dict[str, str]
+    files: dict[str, str]
+    """The digest of each."""
+    tensors: list[TensorFate]
+    spelling: Spelling | None = None
+    """None for a GGUF file, whose tokenizer only its server can run."""
+    settings: dict[str, tuple[Any, Any]] = {}
+    """The source's and its own, for those of positions and windows that differ."""
+    failure: str | None = None
+    """Why the runtime could not run it, where its tensors are at fault."""
+    reload: Reload | None = None
+
+    @property
+    def mtp(self) -> list[TensorFate]:
+        """The source's MTP tensors."""
+        return [each for each in self.tensors if each.role == "mtp" and each.formats[0] is not None]
+
+    def __repr__(self) -> str:
+        known = sum(each.formats[0] is not None for each in self.tensors)
+        return f"{known:,} tensors of the source were compared, {len(self.mtp)} of them of an MTP head"

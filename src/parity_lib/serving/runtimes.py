@@ -16,8 +16,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO, Any
 
-import requests
-
 from parity_lib.engines.spec import require_extra
 from parity_lib.errors import ParityError
 from parity_lib.fingerprints import PACKAGE
@@ -151,6 +149,8 @@ def running(
 
 
 def is_ready(url: str) -> bool:
+    import requests
+
     with requests.Session() as session, suppress(requests.RequestException):
         session.trust_env = False  # a proxy has no part in this
         return session.get(f"{url}/health", timeout=5).ok

@@ -2,6 +2,9 @@
 
 from pydantic import BaseModel
 
+from parity_lib.settings.fields import Count, Text
+
 
 class CheckpointSettings(BaseModel):
-    pass
+    export: Text | None = None
+    max_model_len: Count | None = None

@@ -1,0 +1,111 @@
+"""Write a proof on a pass, and take back one that a later run no longer supports."""
+
+import fcntl
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TypeVar
+
+from parity_lib.checks.result import Result
+from parity_lib.digests import forget_digests
+from parity_lib.errors import ParityError
+from parity_lib.evidence.conversion import LOSSLESS
+from parity_lib.serving import variables
+from parity_lib.serving.files import MANIFEST, PROOFS, Pins, differences, write_record
+from parity_lib.serving.records import TEXT_ONLY, WITH_MTP, Manifest, Proof, Record
+
+Kind = TypeVar("Kind", bound=Record)
+
+
+def _own(kind: type[Kind], path: Path) -> Kind | None:
+    """None if there is no such file."""
+    if not os.path.lexists(path):
+        return None
+    try:
+        if (record := kind.read(path)).is_ours:
+            return record
+    except ParityError:
+        pass
+    raise ParityError(
+        f'"{path}" is in the way, and is not as parity writes it; move it, or use `parity bind` to keep the proof '
+        "of other tooling"
+    )
+
+
+@contextmanager
+def _records(folder: Path) -> Iterator[dict[bool, Proof]]:
+    """The proofs by MTP mode, under a lock. Afterwards none is left without its manifest, nor a manifest alone."""
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX)
+        _own(Manifest, folder / MANIFEST)
+        yield {mtp: proof for mtp, name in PROOFS.items() if (proof := _own(Proof, folder / name))}
+        manifest = _own(Manifest, folder / MANIFEST)
+        for name in PROOFS.values():
+            if (proof := _own(Proof, folder / name)) and not (manifest and proof.manifest_sha256 == manifest.sha256):
+                (folder / name).unlink()
+        if manifest and not any((folder / name).exists() for name in PROOFS.values()):
+            (folder / MANIFEST).unlink()
+    finally:
+        os.close(descriptor)
+
+
+def claim_records(pins: Pins) -> None:
+    """Before the work: refuse a folder that could not take a proof, and clear away a proof of other files."""
+    if not os.access(pins.folder, os.W_OK):
+        raise ParityError(f'a proof goes into its checkpoint\'s folder, and "{pins.folder}" cannot be written to')
+    with _records(pins.folder):
+        manifest = _own(Manifest, pins.folder / MANIFEST)
+        if manifest and manifest.files != pins.digests:
+            (pins.folder / MANIFEST).unlink()
+
+
+def withdraw(folder: Path, runtime: str, precision: str, mtp: bool) -> None:
+    """A run that did not pass leaves no proof of what it tried. One with MTP on falls with the plain one."""
+    with _records(folder) as proofs:
+        for mode, proof in proofs.items():
+            if (proof.runtime, proof.precision) == (runtime, precision) and (mode or not mtp):
+                (folder / PROOFS[mode]).unlink()
+
+
+def grant(pins: Pins, result: Result, tuning: dict[str, str], gguf: str | None) -> str:
+    """Return the name of the proof."""
+    evidence, conversion = result.evidence, result.evidence.conversion
+    if not (result.passed and conversion and conversion.reload and conversion.files == pins.digests):
+        raise ParityError(f'this result is not a pass for the files of "{pins.folder}", so it proves nothing of them')
+    forget_digests()
+    if touched := pins.touched() or differences(pins.digests, Pins.of(pins.folder).digests):
+        raise ParityError(f'"{pins.folder}" gets no proof: during the run, {touched}; run it again')
+    head, mtp = conversion.mtp, evidence.parameters["draft"] == "mtp"
+    storage = "lossless" if all(each.fate in LOSSLESS for each in head) else "lossy"
+    manifest = Manifest(
+        scope=WITH_MTP if head else TEXT_ONLY,
+        precision=evidence.parameters["dtype"],
+        mtp={
+            "enabled": bool(head),
+            "num_speculative_tokens": int(bool(head)),
+            "source_tensor_count": len(head),
+            "storage": storage if head else "none",
+        },
+        source={name: evidence.reference.fingerprints[name] for name in ("weights", "tokenizer")},
+        gguf=gguf,
+        files=pins.digests,
+    )
+    proof = Proof(
+        runtime=conversion.runtime,
+        exact_logits_equal=not conversion.reload.unequal,
+        tokens_compared=conversion.reload.tokens,
+        manifest_sha256=manifest.sha256,
+        precision=manifest.precision,
+        runtime_environment={variables.MTP_MODE: str(int(mtp)), **tuning},
+        runtime_sources=conversion.build,
+        max_model_len=evidence.parameters.get("max_model_len"),
+        verdict=result.verdict,
+        sentence=result.sentence,
+        workload=evidence.inputs.fingerprints["workload"],
+    )
+    with _records(pins.folder):
+        write_record(pins.folder, MANIFEST, manifest.to_bytes())
+        write_record(pins.folder, PROOFS[mtp], proof.to_bytes())
+    return PROOFS[mtp]
