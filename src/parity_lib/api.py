@@ -6,6 +6,7 @@ from typing import Any
 
 from parity_lib.checks.judge import judge
 from parity_lib.checks.result import Result
+from parity_lib.collect.diagnosis import diagnose
 from parity_lib.collect.latency import time_paths
 from parity_lib.collect.measure import measure
 from parity_lib.collect.prepare import choose_workload, tokenize
@@ -34,11 +35,11 @@ def check(*, latency: bool = False, **parameters: Any) -> Result:
 
 
 def conclude(settings: Settings, gather: Callable[[Settings], Evidence]) -> Result:
-    """Judge what `gather` finds, and keep it in `out`. A folder that cannot take it is refused before the work."""
+    """Judge and diagnose what `gather` finds, and keep it in `out`. A folder that cannot take it is refused first."""
     if settings.out_folder:
         claim(settings.out_folder)
     sources = snapshot(dict(settings)) if settings.out_folder else {}
-    result = judge(gather(settings))
+    result = diagnose(judge(gather(settings)), settings)
     if settings.out_folder:
         publish(settings.out_folder, result_files(result, sources))
     return result

@@ -1,17 +1,199 @@
 """What the diagnosis shows: faults under the floor, and the causes of a difference."""
 
-from parity_lib.checks.rung import RungAnalysis
-from parity_lib.checks.verdicts import Check, Verdict
-from parity_lib.evidence.records import Evidence
+from collections.abc import Iterator
+
+import numpy as np
+
+from parity_lib.checks.failures import Failure, failure_in, first_failure, first_mismatch
+from parity_lib.checks.location import failing_stages, first_tap, stage_name, stage_ratios
+from parity_lib.checks.rung import NAMES, RungAnalysis
+from parity_lib.checks.signatures import detected, fit, left_overall, named
+from parity_lib.checks.verdicts import Check, Verdict, count, figure, worst
+from parity_lib.evidence.diagnosis import TENSORS, Change, Diagnosis, Lineup, Location, Trial, Value
+from parity_lib.evidence.records import SCORING, Evidence
+from parity_lib.thresholds import Thresholds
+
+MOST_LISTED = 3
+SHOWN_TOKENS = 4
+ALIKE = 1.02
+"""Two suspects cannot be told apart if the squared errors that they leave are within this factor."""
+NOT_FINITE = 1e12
 
 
 def check_signatures(evidence: Evidence, analyses: list[RungAnalysis], passing: Verdict) -> list[Check]:
-    return []
-
-
-def causes(evidence: Evidence, analyses: list[RungAnalysis], checks: list[Check]) -> list[str]:
-    return []
+    lineup = evidence.diagnosis and evidence.diagnosis.detection
+    if not lineup:
+        return []
+    name = f"signatures ({lineup.precision})"
+    where = f"{count(lineup.positions, 'position')} of {count(len(lineup.cases), 'case')}"
+    if not (found := detected(lineup, evidence.thresholds)):
+        suspects = count(len({trial.changes[0].suspect for trial in lineup.trials}), "suspect")
+        return [Check(name, passing, f"on {where}, its error follows none of the {suspects} that could hide in it")]
+    reason = (
+        f"its error is not rounding: on {where}, {found[0].share:.0%} of it follows what a known kind of fault does "
+        f"to the reference, and rounding gives under {evidence.thresholds.signature_share:.0%}"
+    )
+    return [Check(name, "different", reason)]
 
 
 def diagnosis_notes(evidence: Evidence) -> list[str]:
-    return []
+    return evidence.diagnosis.notes if evidence.diagnosis else []
+
+
+def failure_of(evidence: Evidence, analyses: list[RungAnalysis]) -> Failure | None:
+    """The pass to explain: one that is `different`, or else the one whose error holds a signature."""
+    lineup = evidence.diagnosis and evidence.diagnosis.detection
+    if (failure := first_failure(analyses)) or not (lineup and detected(lineup, evidence.thresholds)):
+        return failure
+    return failure_in(analyses[0], analyses[0].rung.blocks[0])
+
+
+def causes(evidence: Evidence, analyses: list[RungAnalysis], checks: list[Check]) -> list[str]:
+    """Likeliest first. A suspect is named only where it reproduces the candidate; all else is said as it was seen."""
+    diagnosis = evidence.diagnosis
+    if diagnosis is None or not diagnosis.searched or worst(check.verdict for check in checks) != "different":
+        return []
+    found = list(_tokens(evidence))
+    if (failure := failure_of(evidence, analyses)) is None:
+        return found + ([f"{_tensors(diagnosis)}."] if diagnosis.tensors else [])
+    lineup, thresholds = diagnosis.confirmation, evidence.thresholds
+    trials = named(lineup, thresholds)
+    located = [_location(diagnosis.location, thresholds)] if diagnosis.location else []
+    seen = [*_only_in(failure), *_settings(diagnosis)]
+    if diagnosis.tensors and not any(change.suspect == TENSORS for trial in trials[:1] for change in trial.changes):
+        seen.append(f"{_tensors(diagnosis)}.")
+    if lineup and trials:
+        found += [*_named(diagnosis, lineup, trials, thresholds), *seen, *located]
+    else:
+        found += [*located, *seen, _unknown(diagnosis)]
+    return [*found, _shortest(failure)]
+
+
+def spelt(value: Value) -> str:
+    """As a config file has it."""
+    if isinstance(value, float):
+        return str(int(value)) if value.is_integer() and abs(value) < 1e15 else f"{value:.7g}"
+    return "none" if value is None else str(value)
+
+
+def claim(change: Change) -> str:
+    words = change.claim.replace("{value}", spelt(change.value)).replace("{own}", spelt(change.own))
+    return words if change.layer is None else f"{words}, in layer {change.layer}"
+
+
+def _tokens(evidence: Evidence) -> Iterator[str]:
+    if evidence.other_stop_ids:
+        expected, found = evidence.other_stop_ids
+        yield f"The candidate's checkpoint has the stop tokens {found} where the reference's has {expected}."
+    if evidence.other_temperatures:
+        yield "The candidate divides its logits by other temperatures than the reference."
+    if (first := first_mismatch(evidence)) is None or not evidence.mismatches:
+        return
+    pairs, (case, at) = list(evidence.mismatches.values()), first
+    expected, found = evidence.mismatches[case]
+    if all(theirs[1:] == ours for ours, theirs in pairs):
+        how = f"puts the token {found[0]} before its input" + ", which has it already" * (found[:1] == expected[:1])
+    elif all(theirs == ours[1:] for ours, theirs in pairs):
+        how = f"leaves out the token {expected[0]} that begins the reference's input"
+    elif all(len(theirs) == len(found) < len(ours) for ours, theirs in pairs) and len(pairs) > 1:
+        how = f"cuts long inputs to {count(len(found), 'token')}"
+    elif not evidence.same_template and _only_in_chats(evidence):
+        how = "has another chat template"
+    else:
+        how = "splits text into other tokens"
+    yield (
+        f'The candidate {how}. The shortest such case is "{case}": from position {at} it has '
+        f"{found[at : at + SHOWN_TOKENS]} where the reference has {expected[at : at + SHOWN_TOKENS]}."
+    )
+
+
+def _only_in_chats(evidence: Evidence) -> bool:
+    return all(case.kind != "text" for case in evidence.inputs.cases if case.id in (evidence.mismatches or {}))
+
+
+def _named(diagnosis: Diagnosis, lineup: Lineup, trials: list[Trial], thresholds: Thresholds) -> Iterator[str]:
+    best, found = trials[0], fit(lineup, trials[0])
+    suspects = [change for change in best.changes if change.suspect != TENSORS]
+    parts = [_tensors(diagnosis)] * (len(suspects) < len(best.changes))
+    parts += [f"The candidate {', and '.join(map(claim, suspects))}"] if suspects else []
+    proof = (
+        f"With {'that change' if len(best.changes) == 1 else 'those changes'} the reference reproduces it: the error "
+        f"falls from {figure(found.error)} to {figure(found.left)} times the floor in {lineup.precision}."
+    )
+    rough = [change.within for change in suspects if change.within and change.within >= 0.001]
+    yield " ".join([*(f"{part}." for part in parts), proof, *(f"The value is fitted, to {w:.1%}." for w in rough[:1])])
+    if not suspects:
+        yield "Beyond that, cause unknown: the outputs cannot tell what changed a tensor."
+    for other in trials[1:]:
+        rivals = [change for change in other.changes if change.suspect not in {each.suspect for each in best.changes}]
+        if rivals and suspects and other.left.sum() <= ALIKE * best.left.sum():
+            yield f"These cases fit another reading as well: that it {', and '.join(map(claim, other.changes))}."
+    if (left := left_overall(lineup, best)) > 2 * thresholds.ratio[lineup.precision]:
+        yield f"What remains is {figure(left)} times the floor, so a smaller fault may lie under this one."
+
+
+def _unknown(diagnosis: Diagnosis) -> str:
+    if diagnosis.screening is None:
+        return "Cause unknown: no suspect could be tried."
+    return "Cause unknown: no suspect, applied to the reference, reproduces the candidate."
+
+
+def _settings(diagnosis: Diagnosis) -> Iterator[str]:
+    listed = [
+        f"{name} = {spelt(theirs)} where the reference has {spelt(ours)}"
+        for name, (ours, theirs) in diagnosis.settings.items()
+    ]
+    if listed:
+        yield f"It loaded the setting{'s' * (len(listed) > 1)} {'; '.join(listed[:MOST_LISTED])}{_more(len(listed))}."
+
+
+def _tensors(diagnosis: Diagnosis) -> str:
+    listed = "; ".join(f"{tensor.name} {tensor.detail}" for tensor in diagnosis.tensors[:MOST_LISTED])
+    return f"The candidate's tensor {listed}{_more(len(diagnosis.tensors))}"
+
+
+def _more(total: int) -> str:
+    return f"; and {total - MOST_LISTED:,} more differ{'s' * (total == MOST_LISTED + 1)}" * (total > MOST_LISTED)
+
+
+def _location(location: Location, thresholds: Thresholds) -> str:
+    ratios, stages = stage_ratios(location), failing_stages(location, thresholds)
+    where = f'on case "{location.case}" in {location.precision}'
+    if not stages:
+        return f"Given the same input as the reference's, no layer leaves its own floor {where}."
+    first = stages[0]
+    place = stage_name(location, first)
+    if tap := first_tap(location, first, thresholds):
+        around, _, name = tap.module.rpartition(".")
+        place += f", in {around} before {name}" if tap.entering and around else f", in {tap.module}"
+    size = "is not finite" if ratios[first] > NOT_FINITE else f"is {figure(ratios[first])} times its floor"
+    others = np.delete(ratios, first) > thresholds.ratio[location.precision]
+    rest = "Nothing else comes near it"
+    if len(stages) > 1:
+        layers = sum(0 < stage <= location.layers for stage in stages)
+        rest = f"In all, {layers} of the {count(location.layers, 'layer')} stand out"
+    elif not others.any():
+        rest = "All else is within rounding"
+    return (
+        f"The difference begins in {place}: given the same input as the reference's, its error {size} {where}. {rest}."
+    )
+
+
+def _only_in(failure: Failure) -> Iterator[str]:
+    analysis, mode = failure.analysis, failure.block.mode
+    passed = {check.name for check in analysis.checks if check.verdict in ("identical", "equivalent")}
+    fine = [each for each in ("forward", "alone") if f"{NAMES[each]} ({analysis.precision})" in passed]
+    if mode == "batch" and "alone" in fine:
+        yield "Only decoding in a batch differs, so look at padding, masks and the rows of the cache."
+    elif mode not in SCORING and "forward" in fine:
+        yield "The forward pass is within rounding and decoding is not, so look at the cache and the one-token step."
+
+
+def _shortest(failure: Failure) -> str:
+    case, analysis = failure.case, failure.analysis
+    length = count(len(failure.item.span(analysis.evidence.inputs).ids), "token")
+    where = f"{NAMES[failure.block.mode]}, {analysis.precision}"
+    if not failure.proven:
+        return f'No case fails alone. The furthest above its floor is "{case}" ({length}; {where}).'
+    at = f", first at position {failure.position}" * (analysis.evidence.inputs.task in ("causal", "masked"))
+    return f'The shortest failing case is "{case}" ({length}){at} ({where}).'

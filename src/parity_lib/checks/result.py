@@ -9,6 +9,7 @@ from scipy import stats
 
 from parity_lib.checks.answers import by_type
 from parity_lib.checks.drafts import cycle_table, rates
+from parity_lib.checks.failures import times_the_floor
 from parity_lib.checks.rung import NAMES, RungAnalysis
 from parity_lib.checks.ties import CONTEXT_TOKENS
 from parity_lib.checks.verdicts import EXIT_CODES, Check, Verdict, passes
@@ -76,6 +77,30 @@ class Result:
     def positions(self) -> pd.DataFrame:
         """Every scored position. `kl`, `logits`, `peak` and `gap` are squared errors, each beside its `_floor`."""
         return self._stack("positions")
+
+    def at(self, case: str, position: int) -> pd.DataFrame:
+        """One position of one case, in each pass that has it: its error, and each side's likeliest next token."""
+        rows, words = [], self.evidence.words
+        for rung in self.rungs:
+            for block in rung.rung.blocks:
+                table, ratios = rung.positions[block.mode], times_the_floor(rung, block)
+                for row in np.flatnonzero((table["case"] == case) & (table["position"] == position)):
+                    chosen = block.candidate.top_ids[row, 0] if block.candidate else table.get("token", {}).get(row)
+                    tokens = {"candidate": chosen, "reference": block.reference.top_ids[row, 0]}
+                    rows.append(
+                        {"precision": rung.precision, "path": NAMES[block.mode], "times the floor": ratios[row]}
+                        | {
+                            side: "" if token is None else words.get(token, f"<{token}>")
+                            for side, token in tokens.items()
+                        }
+                    )
+        return pd.DataFrame(rows)
+
+    def reproduction(self) -> str | None:
+        """A few lines of Python that run the shortest failing case again. None if no case fails."""
+        from parity_lib.report.reproduction import reproduction
+
+        return reproduction(self)
 
     def slices(self) -> pd.DataFrame:
         """Every slice's error as a multiple of the floor, with its bounds and its verdict."""

@@ -141,6 +141,16 @@ def _likely_drafter(held: list[Any]) -> Callable[[list[int]], Any] | None:
     return lambda ids: _engine_of(drafter).adopt(drafter).logits(ids)
 
 
+def module_of(runner: Runner) -> Any:
+    """The torch or MLX module that does a runner's work, if one can be seen."""
+    if runner.model is not None or runner.driven is not None:
+        return runner.driven if runner.model is None else runner.model
+    methods = [method for method in (runner.logits, runner.generate) if method is not None]
+    owner = getattr(methods[0], "__self__", runner.store) if methods else None
+    held = [owner] if _engine_of(owner) else _held_models(owner, methods)
+    return held[0] if len(held) == 1 else None
+
+
 def _held_models(wrapper: Any, methods: Iterable[Any]) -> list[Any]:
     """A wrapper keeps its model in an attribute or a closure. Its parameters tell the precision and the weights."""
     values = list(getattr(wrapper, "__dict__", {}).values())

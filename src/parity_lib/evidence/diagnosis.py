@@ -1,7 +1,110 @@
 """What is kept of the search for a cause."""
 
-from pydantic import BaseModel
+import numpy as np
+from pydantic import BaseModel, ConfigDict
+
+from parity_lib.evidence.conversion import TensorFate
+from parity_lib.precision import Precision
+
+Value = int | float | str | None
+TENSORS = "its own tensors"
+"""In place of a suspect's name: the reference was given those of the candidate's tensors that differ."""
+
+
+class Change(BaseModel):
+    """A suspect, as it was applied to the reference."""
+
+    model_config = ConfigDict(frozen=True)
+
+    suspect: str
+    claim: str = ""
+    """What follows "The candidate". It may hold {value} and {own}."""
+    value: Value = None
+    own: Value = None
+    layer: int | None = None
+    within: float | None = None
+    """For a fitted value: its uncertainty, as a share of it."""
+
+
+class Trial(BaseModel):
+    """The **signature** of some changes is what they do to the reference's outputs.
+
+    Each array has a weighted sum for each cell, which is a stretch of one case.
+    """
+
+    model_config = ConfigDict(arbitrary_types_allowed=True)
+
+    changes: list[Change]
+    size: np.ndarray
+    """Of the signature, squared."""
+    along: np.ndarray
+    """Of the signature times the candidate's error."""
+    left: np.ndarray
+    """Of the error less the signature, squared."""
+    either_way: bool = False
+    """Its value is one small step from the reference's, and stands for any number of steps up or down."""
+
+
+class Lineup(BaseModel):
+    """Suspects that were tried on the same positions."""
+
+    model_config = ConfigDict(arbitrary_types_allowed=True)
+
+    precision: Precision
+    cases: list[str]
+    positions: int
+    error: np.ndarray
+    """For each cell, the weighted sum of the candidate's squared error."""
+    floor: np.ndarray
+    trials: list[Trial]
+
+
+class Tap(BaseModel):
+    """A place inside a stage where the two sides were compared."""
+
+    stage: int
+    module: str
+    entering: bool
+    """Whether it is the module's input, and so the work of the module around it."""
+    ratio: float
+
+
+class Location(BaseModel):
+    """Each stage of the candidate beside the same stage of the reference, both given the same input."""
+
+    model_config = ConfigDict(arbitrary_types_allowed=True)
+
+    precision: Precision
+    case: str
+    layers: int
+    """Stage 0 is the embeddings, and the layers follow. A stage after them is the head."""
+    ratios: np.ndarray
+    """`[stage, position]`: the error as a multiple of that stage's own floor."""
+    trimmed: float = 0.0
+    """The share of the positions at which rounding may have changed a router's choice."""
+    taps: list[Tap] = []
+    """Those over the limit, in the order in which they ran."""
 
 
 class Diagnosis(BaseModel):
-    pass
+    detection: Lineup | None = None
+    """The search for a fault under the limit."""
+    searched: bool = False
+    """Whether a cause was looked for."""
+    settings: dict[str, tuple[Value, Value]] = {}
+    """The reference's and the candidate's, for each loaded setting in which they differ."""
+    tensors: list[TensorFate] = []
+    """Those that differ by more than rounding or quantization."""
+    location: Location | None = None
+    screening: Lineup | None = None
+    """Each suspect at its best value, on the few positions that show the fault most cheaply."""
+    confirmation: Lineup | None = None
+    """The best of them again, on more cases."""
+    notes: list[str] = []
+    seconds: float = 0.0
+
+
+def pooled(ratios: np.ndarray, trimmed: float) -> np.ndarray:
+    """The root mean square over the last axis, less this share of the largest."""
+    kept = ratios.shape[-1] - int(np.ceil(trimmed * (ratios.shape[-1] - 1)))
+    return np.sqrt(np.square(np.sort(ratios.astype(float), axis=-1)[..., :kept]).mean(axis=-1))

@@ -49,10 +49,27 @@ class Table:
         return str(_parts().table(list(shown), rows, caption))
 
 
+@dataclass(repr=False)
+class Code:
+    """Lines to copy."""
+
+    text: str
+
+    def __repr__(self) -> str:
+        return self.text
+
+    def _repr_html_(self) -> str:
+        return str(_parts().code(self.text))
+
+
+def _visible(text: str) -> str:
+    return UNSEEN.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
+
+
 def _cell(column: str, value: Any) -> tuple[str, str]:
     if isinstance(value, Real) and not isinstance(value, bool):
         return "number", f"{int(value):,}" if isinstance(value, Integral) else figure(float(value))
-    text = UNSEEN.sub(lambda match: match[0].encode("unicode_escape").decode(), str(value))
+    text = _visible(str(value))
     styles = {"verdict": "badge"} | dict.fromkeys(QUOTED, "quoted")
     return styles.get(column, "name" if len(text) <= LONGEST_NAME else "text"), text
 
@@ -64,5 +81,6 @@ def pending_html() -> str:
 def verdict_html(result: Result) -> str:
     checks = Table(result.to_frame().rename(columns={"name": "check"}), most_rows=None)
     parts = _parts()
-    head = str(parts.banner(result.verdict, result.sentence) + (parts.aside(FLOOR) if result.rungs else ""))
+    head = parts.banner(result.verdict, result.sentence) + parts.causes([_visible(each) for each in result.causes])
+    head = str(head + (parts.aside(FLOOR) if result.rungs else ""))
     return head + checks._repr_html_() + str(parts.remarks(result.notes))

@@ -1,5 +1,6 @@
 """The parameters of the search for a cause."""
 
+import os
 from typing import Annotated, Any
 
 from pydantic import BaseModel, BeforeValidator, Field
@@ -11,5 +12,10 @@ def _names(value: Any) -> Any:
 
 
 class DiagnosisSettings(BaseModel):
-    diagnose: bool = True
+    diagnose: bool | None = None
     cases: Annotated[list[str], BeforeValidator(_names), Field(min_length=1)] | None = None
+
+    @property
+    def diagnoses(self) -> bool:
+        """Unless `diagnose` says otherwise or, where that is not set, PARITY_DIAGNOSE is 0."""
+        return os.environ.get("PARITY_DIAGNOSE") != "0" if self.diagnose is None else self.diagnose

@@ -1,0 +1,161 @@
+"""Choose the cases and the suspects: to look for a fault under the limit, and to name one that was found."""
+
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+
+from parity_lib.checks.failures import Failure, times_the_floor
+from parity_lib.checks.rung import RungAnalysis
+from parity_lib.checks.signatures import reproduces
+from parity_lib.collect.search import Search, fit_value, smallest_step, too_loud
+from parity_lib.collect.signatures import CALL_TOKENS, Bench, Passage, Probe
+from parity_lib.engines.suspects import Suspect
+from parity_lib.evidence.diagnosis import TENSORS, Change, Diagnosis, Lineup, Trial
+from parity_lib.progress import track
+
+DETECTOR_TOKENS = 1000
+NARROW_TOKENS, WIDE_TOKENS = 320, 640
+ENOUGH_ROWS = {True: 24, False: 64}
+"""The failing positions that screening needs, in float32 and in 16 bits."""
+LONG = 128
+CONFIRMED = 3
+NEARLY = 2.0
+"""On the few positions of screening, a trial may miss by this factor and still go on to be confirmed."""
+
+
+def _within(passages: Iterable[Passage], tokens: int) -> list[Passage]:
+    """The first whatever it costs, and each later one that still fits."""
+    chosen: list[Passage] = []
+    for passage in passages:
+        if not chosen or sum(each.cost for each in chosen) + passage.cost <= tokens:
+            chosen.append(passage)
+    return chosen
+
+
+def _yield(passage: Passage) -> float:
+    return np.isfinite(passage.seen).any(axis=1).sum() / passage.cost
+
+
+def detection(bench: Bench, passages: Sequence[Passage], analysis: RungAnalysis) -> Lineup:
+    """The cases do not depend on the candidate's errors: a choice by them would bias the test, and miss the cache."""
+    affordable = [each for each in passages if each.cost <= 0.6 * DETECTOR_TOKENS] or [
+        min(passages, key=lambda each: each.cost)
+    ]
+    longest = max(affordable, key=lambda each: each.cost)
+    others = sorted((each for each in affordable if each is not longest), key=lambda each: -_yield(each))
+    chosen = _within([longest, *others], DETECTOR_TOKENS)
+    probe = Probe(bench, chosen, analysis.precision, analysis.limit)
+    quiet = Probe(bench, [min(chosen, key=lambda each: each.cost)], analysis.precision, analysis.limit)
+    trials = []
+    for suspect in track([each for each in bench.suspects() if each.detects], "diagnosis: signatures"):
+        for change in [smallest_step(suspect)] if suspect.step else map(suspect.at, suspect.values):
+            if not too_loud(quiet, [change]):  # the checks of the error's size would have seen it
+                trials.append(probe.trial([change], either_way=suspect.step is not None))
+    return probe.lineup([trial for trial in trials if trial.size.any()])
+
+
+def by_strength(failure: Failure) -> list[tuple[int, float]]:
+    """The failing items, each with how many of its positions fail. First those that show the most for their cost."""
+    analysis, inputs = failure.analysis, failure.analysis.evidence.inputs
+    table, limit = analysis.positions[failure.block.mode], analysis.limit
+    strength = ((times_the_floor(analysis, failure.block) ** 2 - 1) / (limit**2 - 1)).clip(0, 1)
+    rows = np.bincount(table["item"], strength)
+    enough = ENOUGH_ROWS[analysis.precision == "float32"]
+
+    def worth(item: int) -> float:
+        return min(rows[item], enough) / (len(failure.block.items[item].span(inputs).ids) + CALL_TOKENS)
+
+    return [(item, rows[item]) for item in sorted(failure.items, key=lambda item: -worth(item))]
+
+
+class Inquiry:
+    """Screens every suspect on a few failing cases, and confirms the best on more."""
+
+    def __init__(self, bench: Bench, failure: Failure, passages: dict[int, Passage], diagnosis: Diagnosis) -> None:
+        self.bench, self.diagnosis, self.analysis = bench, diagnosis, failure.analysis
+        self.exact = self.analysis.precision == "float32"
+        ranked = [(passages[item], rows) for item, rows in by_strength(failure) if item in passages]
+        ranked = ranked or [(passage, 1.0) for passage in passages.values()]
+        needed = int(np.searchsorted(np.cumsum([rows for _, rows in ranked]), ENOUGH_ROWS[self.exact])) + 1
+        narrow = _within([passage for passage, _ in ranked[:needed]], NARROW_TOKENS)
+        taken = {passage.item for passage in narrow}
+        # Other lengths tell apart the suspects that agree on these, and cases that pass must stay as they are.
+        others = sorted((each for each in passages.values() if each.item not in taken), key=lambda each: -_yield(each))
+        spare = sum(each.cost for each in narrow) + WIDE_TOKENS
+        self.narrow, self.wide = self._probe(narrow), self._probe(_within([*narrow, *others], spare))
+        short = [each for each in others if each.cost < self.narrow.cost / 2]
+        quiet = min(short, key=lambda each: abs(each.cost - 2 * CALL_TOKENS), default=None)
+        hints = {name: theirs for name, (_, theirs) in diagnosis.settings.items()}
+        onset = failure.onset(narrow[0].item)
+        self.search = Search(
+            self.narrow, self._probe([quiet]) if quiet and self.narrow.cost > LONG else None, hints, onset, 0
+        )
+        self.suspects: dict[tuple[str, int | None], Suspect] = {}
+
+    def _probe(self, passages: Sequence[Passage]) -> Probe:
+        return Probe(self.bench, passages, self.analysis.precision, self.analysis.limit)
+
+    def _close(self, trials: Iterable[Trial], slack: float = 1.0) -> list[Trial]:
+        lineup = self.narrow.lineup([])
+        close = [trial for trial in trials if reproduces(lineup, trial, self.analysis.thresholds, slack)]
+        return sorted(close, key=lambda trial: trial.left.sum())
+
+    def run(self, layer: int | None, with_tensors: bool, allowance: int) -> None:
+        """`layer` is the only one that leaves its floor, if there is such a one."""
+        self.search.allowance = allowance
+        trials = [self.narrow.trial([Change(suspect=TENSORS)])] if with_tensors else []
+        if not self._close(trials):
+            trials += self._screen(layer)
+        # Two faults at once, as when a loader drops a whole block of settings. 16 bits are too coarse for that search.
+        first = min(trials, key=lambda trial: trial.left.sum(), default=None)
+        if (
+            self.exact
+            and first
+            and not self._close(trials)
+            and first.left.sum() < np.square(self.narrow.error).sum() / 2
+        ):
+            trials += self._second(first, layer)
+        self.diagnosis.screening = self.narrow.lineup(trials)
+        confirmed = [self._confirm(trial) for trial in self._close(trials, NEARLY)[:CONFIRMED]]
+        self.diagnosis.confirmation = self.wide.lineup(confirmed) if confirmed else None
+        if self.search.untried:
+            self.diagnosis.notes.append(
+                f"The search for a cause left out {len(self.search.untried)} of the suspects, which would have cost "
+                "too much on cases this long."
+            )
+
+    def _listed(self, layer: int | None) -> list[Suspect]:
+        """Those that a loaded setting points to come first, and then those with a value to fit."""
+        suspects = self.bench.suspects(layer)
+        self.suspects |= {(each.change.suspect, layer): each for each in suspects}
+        return sorted(suspects, key=lambda each: (each.setting not in self.search.hints, each.step is None))
+
+    def _screen(self, layer: int | None) -> list[Trial]:
+        trials = self.search.round(self._listed(layer))
+        if layer is None or not self.exact:
+            return trials
+        # A fault of every layer may stand out in one, as a norm's epsilon does where the values are smallest.
+        best = {trial.changes[0].suspect for trial in sorted(trials, key=lambda trial: trial.left.sum())[:2]}
+        return trials + self.search.round([each for each in self._listed(None) if each.change.suspect in best])
+
+    def _second(self, first: Trial, layer: int | None) -> list[Trial]:
+        change = first.changes[0]
+        others = [each for each in self._listed(layer) if each.change.suspect != change.suspect]
+        pairs = sorted(self.search.round(others, [change]), key=lambda trial: trial.left.sum())
+        if not pairs or pairs[0].left.sum() > first.left.sum() / 2:
+            return []
+        return [self.narrow.trial(self._refit(self.narrow, self._refit(self.narrow, pairs[0].changes)))]
+
+    def _refit(self, probe: Probe, changes: Sequence[Change]) -> list[Change]:
+        changes = list(changes)
+        for index, change in enumerate(changes):
+            suspect = self.suspects.get((change.suspect, change.layer))
+            if suspect and suspect.step and self.bench.spent + 2 * probe.cost <= self.search.allowance:
+                changes[index] = fit_value(probe, suspect, [change.value], changes[:index] + changes[index + 1 :])
+        return changes
+
+    def _confirm(self, trial: Trial) -> Trial:
+        """In 16 bits the further cases also sharpen a value, unless the candidate's own settings state it."""
+        stated = all(change.value in self.search.hints.values() for change in trial.changes if change.within)
+        changes = trial.changes if self.exact or stated else self._refit(self.wide, trial.changes)
+        return self.wide.trial([each.model_copy(update={"within": None}) if stated else each for each in changes])

@@ -1,0 +1,120 @@
+"""Try the suspects on the reference, and fit the values of those that have one."""
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from parity_lib.arrays import Array
+from parity_lib.collect.signatures import Probe
+from parity_lib.engines.suspects import Suspect
+from parity_lib.evidence.diagnosis import Change, Trial, Value
+from parity_lib.progress import track
+
+MOST_STEPS = 8
+LONGEST_STEP = math.log(8)
+FITTED = 3
+"""How many suspects have their value fitted in one round."""
+PROMISING = 0.15
+"""The share of the error that a signature must follow for its value to be worth fitting."""
+LOUD = 25.0
+"""A signature whose square is this many times the error's and the floor's together is not in that error."""
+
+
+def roundest(value: float, within: float) -> float:
+    """The number with the fewest digits that is within this share of the value."""
+    rounded = (float(f"{value:.{digits}e}") for digits in range(8))
+    return next((each for each in rounded if abs(math.log(each / value)) <= within), value)
+
+
+def too_loud(probe: Probe, changes: Sequence[Change]) -> bool:
+    return np.square(probe.signature(changes)).sum() > LOUD * (np.square(probe.error).sum() + probe.floor.sum())
+
+
+def smallest_step(suspect: Suspect) -> Change:
+    assert suspect.step is not None and isinstance(suspect.change.own, int | float)
+    return suspect.at(float(f"{suspect.change.own * suspect.step:.7g}"))
+
+
+def fit_value(probe: Probe, suspect: Suspect, values: Iterable[Value], fixed: Sequence[Change] = ()) -> Change:
+    """Secant steps in the logarithm of the value, each to the roundest number that the data allow."""
+    own = float(suspect.change.own or 0)
+    tried = {float(value or 0): probe.signature([*fixed, suspect.at(value)]) for value in values}
+    tried[own] = probe.signature(fixed)
+
+    def left(value: float) -> float:
+        return float(np.square(probe.error - tried[value]).sum())
+
+    best, within = own, 0.0
+    for _ in range(MOST_STEPS):
+        best = min(tried, key=left)
+        near = min((value for value in tried if value != best), key=lambda value: abs(math.log(value / best)))
+        slope, rest = (tried[near] - tried[best]) / math.log(near / best), probe.error - tried[best]
+        if not (steepness := np.square(slope).sum()):
+            break
+        step = float((rest * slope).sum() / steepness)
+        # Two standard errors, with each row as one observation.
+        within = 2 * math.sqrt(np.square(rest - step * slope).sum() / steepness / probe.rows.sum())
+        value = roundest(best * math.exp(np.clip(step, -LONGEST_STEP, LONGEST_STEP)), min(within, 0.25))
+        if value in tried:
+            best = value if value != own else best
+            break
+        tried[value] = probe.signature([*fixed, suspect.at(value)])
+    if best == own:
+        best = min((value for value in tried if value != own), key=left)
+    return suspect.at(best, min(within, 1.0))
+
+
+@dataclass
+class Search:
+    """One round tries every suspect beside the changes that are `fixed` already."""
+
+    probe: Probe
+    quiet: Probe | None
+    """Where the probe is long: a short case on which most suspects can be ruled out cheaply."""
+    hints: dict[str, Value]
+    """The candidate's loaded settings."""
+    onset: int
+    allowance: int
+    untried: set[str] = field(default_factory=set)
+
+    def values(self, suspect: Suspect) -> list[Value]:
+        own, hint = suspect.change.own, self.hints.get(suspect.setting or "")
+        usual = [*suspect.values, *([self.onset] * (suspect.onset and self.onset > 0))]
+        usual += [smallest_step(suspect).value] if suspect.step else []
+        # A setting that the suspect cannot take, such as an activation that it does not know, is no hint.
+        if hint in usual or (isinstance(hint, int | float) and hint > 0):
+            usual.insert(0, hint)
+        return [value for value in dict.fromkeys(usual) if value != own or own is None]
+
+    def round(self, suspects: Sequence[Suspect], fixed: Sequence[Change] = ()) -> list[Trial]:
+        """Each suspect at its best value."""
+        probe, best, follows = self.probe, {}, {}
+        start = probe.signature(fixed)
+        for suspect in track(suspects, "diagnosis: trying suspects"):
+            if not self._affords(len(self.values(suspect)), suspect):
+                continue
+            changes = [suspect.at(value) for value in self.values(suspect)]
+            changes = [each for each in changes if not (self.quiet and too_loud(self.quiet, [*fixed, each]))]
+            trials = [probe.trial([*fixed, change]) for change in changes]
+            if trials:
+                best[suspect.change] = min(trials, key=lambda trial: trial.left.sum())
+            if trials and suspect.step:
+                moves = (probe.signature(trial.changes) - start for trial in trials)
+                follows[suspect.change] = (max(_share(probe.error - start, move) for move in moves), suspect, changes)
+        for share, suspect, changes in sorted(follows.values(), key=lambda entry: -entry[0])[:FITTED]:
+            if share >= PROMISING and self._affords(MOST_STEPS // 2, suspect):
+                change = fit_value(probe, suspect, [each.value for each in changes], fixed)
+                best[suspect.change] = probe.trial([*fixed, change])
+        return list(best.values())
+
+    def _affords(self, trials: int, suspect: Suspect) -> bool:
+        enough = self.probe.bench.spent + trials * self.probe.cost <= self.allowance
+        self.untried |= set() if enough else {suspect.change.suspect}
+        return enough
+
+
+def _share(error: Array, signature: Array) -> float:
+    both = np.square(error).sum() * np.square(signature).sum()
+    return float((error * signature).sum() ** 2 / both) if both else 0.0

@@ -1,0 +1,63 @@
+"""A few lines that run the shortest failing case again."""
+
+import textwrap
+from typing import Any
+
+from parity_lib.checks.causes import failure_of
+from parity_lib.checks.failures import Failure, first_mismatch
+from parity_lib.checks.result import Result
+from parity_lib.collect.passes import batches
+from parity_lib.engines.spec import OPTIONS
+from parity_lib.evidence.records import Evidence
+from parity_lib.settings import SAMPLING, Settings
+
+ALWAYS = ("model", "candidate", "workload")
+NOT_NEEDED = (*SAMPLING, "cases", "diagnose")
+WIDTH = 100
+SPACE = "\0"
+"""Stands for a space at which a line must not break."""
+
+
+def reproduction(result: Result) -> str | None:
+    evidence, failure = result.evidence, failure_of(result.evidence, result.rungs)
+    if result.verdict != "different":
+        return None
+    if mismatch := first_mismatch(evidence):
+        return _lines(evidence, {"cases": [mismatch[0]]}, "print(result)")
+    if failure is None:
+        return None
+    rung = failure.analysis.rung
+    # The climb to float32 is what tells a converted checkpoint's rounding from a fault.
+    changes: dict[str, Any] = {"dtype": rung.asked} if rung.weights == "original" else {}
+    changes |= {"cases": _cases(failure), "diagnose": False} if failure.proven else {}
+    return _lines(evidence, changes, f'print(result, result.at({failure.case!r}, {failure.position}), sep="\\n")')
+
+
+def _cases(failure: Failure) -> list[str]:
+    """A fault of a batch needs the other rows too."""
+    inputs, case = failure.analysis.evidence.inputs, failure.item.case
+    decision = inputs.cases[case].decision
+    groups = [decision.batch] if decision else batches(inputs, "batch") if failure.block.mode == "batch" else []
+    return [inputs.cases[each].id for each in sorted(next((group for group in groups if case in group), [case]))]
+
+
+def _lines(evidence: Evidence, changes: dict[str, Any], last: str) -> str:
+    fields = Settings.model_fields
+    given = {name: value for name, value in evidence.parameters.items() if name in fields and name not in NOT_NEEDED}
+    sides = {"candidate": evidence.candidate, "reference": evidence.reference}
+    if getattr(evidence, "server", None) is None:  # in place of a recording, the engine that made it
+        given |= {role: side.engine for role, side in sides.items()}
+        given |= {"candidate_model": evidence.candidate.model} if evidence.candidate.model != evidence.reference.model else {}
+    given = {
+        name: value for name, value in (given | changes).items() if name in ALWAYS or value != fields[name].default
+    }
+    arguments = [f"{name}={_literal(value, name in sides)}".replace(" ", SPACE) for name, value in given.items()]
+    wrapped = textwrap.wrap(", ".join(arguments), WIDTH, break_long_words=False, break_on_hyphens=False)
+    body = "\n".join(f"    {line}" for line in wrapped).replace(SPACE, " ")
+    hint = "  # complete each path that begins with …" * ("…/" in body)
+    return f"import parity_lib as parity\n\nresult = parity.check({hint}\n{body},\n)\n{last}"
+
+
+def _literal(value: Any, engine: bool) -> str:
+    """A function that was given as itself is given so again."""
+    return value if engine and str(value).isidentifier() and value not in OPTIONS else repr(value)
