@@ -11,6 +11,7 @@ from parity_lib.collect.latency import time_paths
 from parity_lib.collect.measure import measure
 from parity_lib.collect.prepare import choose_workload, tokenize
 from parity_lib.collect.record import record
+from parity_lib.collect.saved import gather_saved
 from parity_lib.engines.spec import RECORDING_FILE, parse_engine
 from parity_lib.errors import ParityError
 from parity_lib.evidence.records import Evidence, Recording
@@ -24,6 +25,8 @@ def check(*, latency: bool = False, **parameters: Any) -> Result:
     """Compare a candidate with its reference. It takes the notebooks' parameters."""
 
     def gather(settings: Settings) -> Evidence:
+        if settings.evidence is not None:
+            return gather_saved(settings)
         workload = choose_workload(settings)
         inputs = tokenize(workload, settings)
         evidence = measure(record(workload, inputs, settings), inputs, settings)

@@ -114,7 +114,7 @@ def diagnose(result: Result, settings: Settings) -> Result:
     evidence = result.evidence
     if not evidence.rungs and not evidence.mismatches:
         return result
-    if evidence.diagnosis is not None or settings.caching or getattr(settings, "evidence", None):
+    if evidence.diagnosis is not None or settings.caching or settings.evidence is not None:
         return result
     outer = Diagnosis()
     with _or_note(outer, "The diagnosis failed"):

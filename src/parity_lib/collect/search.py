@@ -56,6 +56,8 @@ def fit_value(probe: Probe, suspect: Suspect, values: Iterable[Value], fixed: Se
         step = float((rest * slope).sum() / steepness)
         # Two standard errors, with each row as one observation.
         within = 2 * math.sqrt(np.square(rest - step * slope).sum() / steepness / probe.rows.sum())
+        if probe.precision == "float32":  # no digit counts whose effect is under the floor
+            within = max(within, math.sqrt(probe.floor.sum() / steepness))
         value = roundest(best * math.exp(np.clip(step, -LONGEST_STEP, LONGEST_STEP)), min(within, 0.25))
         if value in tried:
             best = value if value != own else best

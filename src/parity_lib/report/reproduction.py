@@ -12,7 +12,7 @@ from parity_lib.evidence.records import Evidence
 from parity_lib.settings import SAMPLING, Settings
 
 ALWAYS = ("model", "candidate", "workload")
-NOT_NEEDED = (*SAMPLING, "cases", "diagnose")
+NOT_NEEDED = (*SAMPLING, "only", "diagnose")
 WIDTH = 100
 SPACE = "\0"
 """Stands for a space at which a line must not break."""
@@ -23,13 +23,13 @@ def reproduction(result: Result) -> str | None:
     if result.verdict != "different":
         return None
     if mismatch := first_mismatch(evidence):
-        return _lines(evidence, {"cases": [mismatch[0]]}, "print(result)")
+        return _lines(evidence, {"only": [mismatch[0]]}, "print(result)")
     if failure is None:
         return None
     rung = failure.analysis.rung
     # The climb to float32 is what tells a converted checkpoint's rounding from a fault.
     changes: dict[str, Any] = {"dtype": rung.asked} if rung.weights == "original" else {}
-    changes |= {"cases": _cases(failure), "diagnose": False} if failure.proven else {}
+    changes |= {"only": _cases(failure), "diagnose": False} if failure.proven else {}
     return _lines(evidence, changes, f'print(result, result.at({failure.case!r}, {failure.position}), sep="\\n")')
 
 
@@ -47,7 +47,11 @@ def _lines(evidence: Evidence, changes: dict[str, Any], last: str) -> str:
     sides = {"candidate": evidence.candidate, "reference": evidence.reference}
     if getattr(evidence, "server", None) is None:  # in place of a recording, the engine that made it
         given |= {role: side.engine for role, side in sides.items()}
-        given |= {"candidate_model": evidence.candidate.model} if evidence.candidate.model != evidence.reference.model else {}
+        given |= (
+            {"candidate_model": evidence.candidate.model}
+            if evidence.candidate.model != evidence.reference.model
+            else {}
+        )
     given = {
         name: value for name, value in (given | changes).items() if name in ALWAYS or value != fields[name].default
     }

@@ -13,7 +13,7 @@ def _names(value: Any) -> Any:
 
 class DiagnosisSettings(BaseModel):
     diagnose: bool | None = None
-    cases: Annotated[list[str], BeforeValidator(_names), Field(min_length=1)] | None = None
+    only: Annotated[list[str], BeforeValidator(_names), Field(min_length=1)] | None = None
 
     @property
     def diagnoses(self) -> bool:
