@@ -10,6 +10,7 @@ from typing import Any
 from IPython.display import display
 
 from parity_lib.checks.result import Result
+from parity_lib.digests import forget_digests
 from parity_lib.errors import ParityError
 from parity_lib.fingerprints import PACKAGE
 from parity_lib.report.folder import HANDOVER, VERDICT_FILE, claim, publish, result_files
@@ -29,6 +30,7 @@ class Report:
 
     def __init__(self, namespace: Mapping[str, Any]) -> None:
         _refuse_misspelt(namespace.get("In", []))
+        forget_digests()
         # When the notebook is run again, a name such as `evidence` still holds what a later cell made.
         names = [name for name in Settings.model_fields if name in namespace]
         self.settings = Settings(**{name: namespace[name] for name in names if not _is_ours(namespace[name])})
