@@ -39,6 +39,12 @@ class Thresholds(BaseModel):
     """The floor is at least the cost of rounding logits of the candidate's size, held within this range."""
     normalising_error: float = 5e-5
     """What an engine's own float32 log-softmax may add to a reported log-probability."""
+    summing_error: float = 3e-9
+    """The same for a server, for each token of the vocabulary, if that is more: it may add them up one by one."""
+    float32_disagreement: float = 4e-5
+    """In nats. A llama.cpp whose logits move by more with the way that a prompt is read has a 16-bit cache."""
+    planted_defects: int = 2
+    """A pass that shows tokens alone counts only if a planted fault would have made this many of them defects."""
     widest_reordering: float = 50.0
     """A reordering with more than this many times float64's error is not honest for this model, and is dropped."""
     router_tie: dict[Precision, float] = {"float32": 1e-4, "float16": 2e-2, "bfloat16": 1e-1}
