@@ -12,6 +12,7 @@ _HOMES = {
     "checks.judge": ("judge",),
     "checks.result": ("Check", "Result"),
     "collect.conversion": ("inspect_checkpoint", "measure_checkpoint", "reload_checkpoint"),
+    "collect.diagnosis": ("diagnose",),
     "collect.invariance": ("try_invariance",),
     "collect.latency": ("time_paths",),
     "collect.masks": ("plan_trials", "replay_calls", "time_processor", "watch_processor"),
