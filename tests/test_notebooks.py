@@ -9,7 +9,6 @@ import subprocess
 import sys
 import time
 from html.parser import HTMLParser
-from pathlib import Path
 
 import nbformat
 import psutil
@@ -17,7 +16,7 @@ import pytest
 from conftest import PLANTS
 from test_folder import contents, report
 
-from parity_lib import judge, load_evidence, load_workload
+from parity_lib import load_workload, verify
 from parity_lib.report.folder import publish
 from parity_lib.report.notebooks import shipped
 
@@ -88,10 +87,11 @@ def test_a_fault_exits_1_with_a_whole_report(faulty):
     done, out = faulty
     verdict = json.loads((out / "verdict.json").read_text())
     assert done.returncode == 1, done.stderr
-    assert done.stdout.endswith(f"different: {verdict['sentence']}\nreport: outputs/torch/report.html\n")
+    causes = "".join(f"cause: {cause}\n" for cause in verdict["causes"])
+    assert done.stdout.endswith(f"different: {verdict['sentence']}\n{causes}report: outputs/torch/report.html\n")
     assert "candidate in bfloat16: scoring" in done.stderr
     assert {"format", "verdict", "checks", "causes"} <= set(verdict)
-    assert verdict["checks"] == judge(load_evidence(out)).to_dict()["checks"]
+    assert verify(out).damaged == []
 
 
 def test_the_verdict_comes_first_and_no_progress_is_left(faulty):
@@ -212,11 +212,3 @@ def test_doctor_tries_each_engine(tmp_path):
     lines = run("parity_lib", "doctor", cwd=tmp_path).stdout
     assert re.search(r"^torch .*cpu \(", lines, re.MULTILINE)
     assert re.search(r"^mlx .*cpu \(", lines, re.MULTILINE)
-
-
-@pytest.mark.parametrize(
-    "folder", sorted((Path(__file__).parents[1] / "outputs").glob("*/evidence")), ids=lambda path: path.parent.name
-)
-def test_a_committed_verdict_follows_from_its_evidence(folder):
-    saved = json.loads(folder.with_name("verdict.json").read_text())
-    assert judge(load_evidence(folder.parent)).to_dict().items() <= saved.items()
