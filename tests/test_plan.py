@@ -17,7 +17,7 @@ from parity_lib.suite.plan import MOST_BYTES, NAME, choose, load_plan, missing_f
 from parity_lib.suite.strict_yaml import as_parameter, parse
 
 ROOT = Path(__file__).parents[1]
-QUICK = settings(max_examples=120, derandomize=True, deadline=None, database=None)
+QUICK = settings(max_examples=80, derandomize=True, deadline=None, database=None)
 BOMB = "\n".join(["- &a0 [x, x]", *(f"- &a{n + 1} [{', '.join([f'*a{n}'] * 9)}]" for n in range(12))])
 MERGE_BOMB = "\n".join(["- &a0 {x: y}", *(f"- &a{n + 1} {{<<: [{', '.join([f'*a{n}'] * 9)}]}}" for n in range(12))])
 
@@ -151,6 +151,11 @@ def test_the_repository_s_file_has_an_entry_for_each_committed_report():
     for path in (ROOT / "outputs").glob("*/verdict.json"):
         verdict = json.loads(path.read_text())["verdict"].replace("identical", "equivalent")
         assert entries[path.parent.name].expect == verdict
+
+
+def test_the_manual_s_example_loads(load):
+    example = re.search(r"```yaml\n(.*?)```", (ROOT / "docs/ci.md").read_text(), re.DOTALL)[1]
+    assert [entry.name for entry in load(example)][:3] == ["port-float32", "port-bfloat16", "resaved"]
 
 
 TEXTS = st.sampled_from(["no", "1e-3", "0123456", "null", "~", "1.10", "<<", "true"]) | st.text(

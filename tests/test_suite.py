@@ -10,7 +10,7 @@ import socket
 import subprocess
 import sys
 import threading
-import time
+from importlib import metadata
 from pathlib import Path
 
 import nbformat
@@ -28,8 +28,7 @@ from parity_lib.engines.checkpoint import Checkpoint
 from parity_lib.report.folder import publish, result_files
 from parity_lib.review import sources
 from parity_lib.review.verify import verify
-from parity_lib.suite import cluster, local, parcels, stamp
-from parity_lib.suite.inputs import find_inputs
+from parity_lib.suite import cluster, inputs, local, parcels, stamp
 from parity_lib.suite.outcome import Outcome, worst_status
 from parity_lib.suite.plan import Entry
 from parity_lib.suite.programs import prepare, serving
@@ -199,12 +198,16 @@ CHANGES = {
     "mlx was": lambda _, patch: patch.setattr(
         stamp, "environment", lambda real=stamp.environment: real() | {"mlx": "9"}
     ),
+    'the checkpoint "model" has': lambda at, patch: patch.setattr(  # as when the hub has a newer revision
+        stamp, "find_checkpoint", lambda *_: append(at / "model/model.safetensors")
+    ),
     "is not on this machine": lambda _, patch: patch.setattr(sources, "_on_disk", lambda *_: None),
     "arrays.safetensors has changed": lambda at, _: append(at / "outputs/good/evidence/arrays.safetensors"),
     "report.ipynb was edited": lambda at, _: replace(at / "outputs/good/report.ipynb", "ran on None", "ran"),
     "no report yet": lambda at, _: append(at / "outputs/good/verdict.json", "<<<<<<< HEAD"),
     "no readable parity-entry.json": lambda at, _: (at / "outputs/good" / stamp.STAMP_FILE).unlink(),
     "another run has replaced": another_report,
+    "a live server can": lambda at, _: replace(at / "reports.yml", "needs:", "parameters: {note: vllm}, needs:"),
     "live server": lambda at, _: replace(
         at / "reports.yml", "needs:", "parameters: {note: 'http://a.invalid'}, needs:"
     ),
@@ -229,10 +232,31 @@ def test_imports_are_followed_into_editable_installs_and_doubt_counts(tmp_path, 
     (tmp_path / "src/fastlib/__init__.py").write_text("import json, yaml, nowhere_to_be_found\nraise SystemExit")
     monkeypatch.syspath_prepend(tmp_path / "src")
     monkeypatch.chdir(tmp_path)
-    inputs = find_inputs(Entry(name="a", notebook="torch", parameters={"candidate": "fastlib.port:load"}))
-    assert inputs.paths == {"module fastlib": tmp_path / "src/fastlib"}
-    assert inputs.libraries == {"PyYAML": yaml.__version__}
-    assert '"nowhere_to_be_found"' in inputs.unknown[0]
+    found = inputs.find_inputs(Entry(name="a", notebook="torch", parameters={"candidate": "fastlib.port:load"}))
+    assert found.paths == {"module fastlib": tmp_path / "src/fastlib"}
+    assert found.libraries["module yaml"].startswith(yaml.__version__)
+    assert '"nowhere_to_be_found"' in found.unknown[0]
+
+
+def test_an_engine_s_library_counts_when_it_changes_under_one_version(tmp_path, monkeypatch):
+    def made_from():
+        inputs._distributions.cache_clear()
+        entry = Entry(name="a", notebook="mlx")
+        return stamp.take_stamp(entry, {}, inputs.find_inputs(entry))
+
+    monkeypatch.delitem(sys.modules, "mlx_lm", raising=False)
+    monkeypatch.setattr(metadata, "packages_distributions", lambda: {"mlx_lm": ["fork"]})
+    monkeypatch.setattr(inputs, "MODULES", {"mlx": ["mlx_lm"], "torch": []})
+    for folder, changing in (("checkout", "mlx_lm/__init__.py"), ("site-packages", "fork-1.dist-info/RECORD")):
+        for name, text in {"mlx_lm/__init__.py": "", "fork-1.dist-info/METADATA": "Version: 1", changing: ""}.items():
+            (tmp_path / folder / name).parent.mkdir(parents=True, exist_ok=True)
+            (tmp_path / folder / name).write_text(text)
+        monkeypatch.syspath_prepend(tmp_path / folder)
+        before = made_from()
+        assert made_from() == before
+        append(tmp_path / folder / changing, "mlx_lm/rope.py,sha256=other,1")
+        assert made_from() != before
+    inputs._distributions.cache_clear()
 
 
 def test_a_file_of_the_user_s_is_not_replaced(project, no_kernel):
@@ -397,6 +421,7 @@ class TestACluster:
             "- {name: mac, notebook: own.ipynb, resource: apple}\n"
             "- {name: gpu, notebook: own.ipynb, resource: GPU, needs: bad, prepare: python build.py build/bad,\n"
             "   parameters: {saved: build/bad}, expect: different}\n"
+            "- {name: next, notebook: own.ipynb, needs: [outputs/gpu, gone.bin]}\n"
         )
         orphans, over = [], threading.Event()
 
@@ -418,7 +443,7 @@ class TestACluster:
         assert (
             'mac: could not run: no worker with the resource "apple" joined in 1 s (they offer: DISK, GPU)' in printed
         )
-        assert "gpu: different, as expected: " in printed
+        assert re.search(r'gpu: different, as expected: .*next: could not run: it needs "gone.bin"', printed, re.DOTALL)
         (survivor,) = {"gpu-a", "gpu-b"} - {(tmp_path / "stalled").read_text()}
         assert f"ran on {survivor}" in (project / "outputs/gpu/report.html").read_text()
         assert not verify(project / "outputs/gpu").damaged and not (project / "build").exists()
@@ -433,9 +458,8 @@ class TestACluster:
             closed.bind(("127.0.0.1", 0))
             parity("run", project / "reports.yml", "--scheduler", f"127.0.0.1:{closed.getsockname()[1]}", "--wait", "0")
         threading.Timer(1.5, scheduler.close).start()
-        start = time.monotonic()
         status, printed = parity("run", project / "reports.yml", "--scheduler", scheduler.scheduler_address)
-        assert (status, printed.count("was lost")) == (2, 3), time.monotonic() - start
+        assert (status, printed.count("was lost")) == (2, 3)
 
     def test_what_cannot_travel_gets_a_message(self, project, tmp_path, monkeypatch):
         def pack(**parameters):

@@ -27,6 +27,8 @@ Workers = dict[str, dict[str, Any]]
 class Job:
     entry: Entry
     folder: Path
+    after: list["Job"]
+    """The earlier entries whose reports it reads."""
     last_offer: float
     """When a worker with its resource was last seen."""
     future: Future[Any] | None = None
@@ -42,7 +44,11 @@ class Job:
 def run_on_cluster(entries: Sequence[Entry], out: Path, force: bool, address: str, wait: float) -> Iterator[Outcome]:
     """The outcomes as they arrive. `wait` is the seconds that an entry waits for a worker with its resource to join."""
     with _connect(address, wait) as client:
-        jobs = [Job(entry, out / entry.name, time.monotonic()) for entry in entries]
+        jobs: list[Job] = []
+        for entry in entries:
+            jobs.append(
+                Job(entry, out / entry.name, [job for job in jobs if entry.reads(job.folder)], time.monotonic())
+            )
         jobs.sort(key=lambda job: not job.resources)  # those that cannot run just anywhere choose first
         while jobs:
             workers = client.scheduler_info(n_workers=-1).get("workers", {}) if client.status == "running" else {}
@@ -50,7 +56,7 @@ def run_on_cluster(entries: Sequence[Entry], out: Path, force: bool, address: st
                 try:
                     if client.status != "running" and not (job.future and job.future.done()):
                         raise ParityError(f"the connection to the scheduler at {address} was lost")
-                    if job.future is None:
+                    if job.future is None and not any(earlier in jobs for earlier in job.after):
                         _place(job, workers, {other.address for other in jobs if other.future}, client, force, wait)
                     outcome = _follow(job, workers)
                 except Exception as error:

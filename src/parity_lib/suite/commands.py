@@ -59,7 +59,7 @@ def run_plan(options: argparse.Namespace) -> int:
     if options.list:
         print("\n".join(map(str, entries)))
         return 0
-    out = (Path(options.out).expanduser() if options.out else path.parent / OUTPUTS).absolute()
+    out = (Path(options.out).expanduser() if options.out else path.parent / OUTPUTS).resolve()
     if options.summary:  # now, so that a bad path costs no run, and an old summary cannot pass for this one's
         options.summary.parent.mkdir(parents=True, exist_ok=True)
         options.summary.write_text("### parity: the run did not finish\n", encoding="utf-8")

@@ -13,14 +13,16 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from parity_lib.engines.spec import OPTIONS
+from parity_lib.engines.spec import MODULES, TECHNIQUES
 from parity_lib.errors import ParityError
-from parity_lib.fingerprints import fingerprint_file, fingerprint_files
+from parity_lib.fingerprints import fingerprint_file, fingerprint_files, fingerprint_value
 from parity_lib.report.notebooks import declared_parameters, find_notebook, read_notebook, shipped
 from parity_lib.suite.plan import Entry
 from parity_lib.workloads.files import read_cases
 
 FUNCTION = re.compile(r"(.+):[A-Za-z_]\w*")
+ENGINES = ("candidate", "reference", "engine")
+WRITTEN = ("out", "export")
 MAGIC = re.compile(r"^\s*[%!].*", re.MULTILINE)
 INSTALLED = {"site-packages", "dist-packages"}
 MODULE = "module "
@@ -32,7 +34,7 @@ class Inputs:
     paths: dict[str, Path] = field(default_factory=dict)
     """Files and folders, under a label that is the same on any machine: mostly the path as the entry gives it."""
     libraries: dict[str, str] = field(default_factory=dict)
-    """The versions of the installed libraries that the user's code imports."""
+    """The builds of the installed libraries that the engines and the user's code import."""
     unknown: list[str] = field(default_factory=list)
     """Why something else may have changed unseen."""
 
@@ -69,17 +71,24 @@ class Inputs:
                 return self.add(path, beside)
         if name in sys.stdlib_module_names or name in ("parity_lib", "__main__"):
             return None
-        places = _places(name)
-        if any(INSTALLED & set(place.parts) for place in places) and name in _distributions():
-            self.libraries |= {library: metadata.version(library) for library in _distributions()[name]}
-        elif folders := [path for path in near if path.is_dir()]:
+        if self.add_installed(name, beside):
+            return None
+        if folders := [path for path in near if path.is_dir()]:
             self.add(folders[0], beside)
-        elif places:
-            for number, place in enumerate(places):
-                self.add(place, beside, f"{MODULE}{name}{f' {number}' if number else ''}")
         elif not any(file.name.partition(".")[0] == name or name in file.parts for file in self.files()):
             self.unknown.append(f'{origin} imports "{name}", which was not found; name its file under "needs"')
         return None
+
+    def add_installed(self, name: str, beside: Path | None = None) -> bool:
+        """Whether Python's search path has it."""
+        places = _places(name)
+        if any(INSTALLED & set(place.parts) for place in places) and name in _distributions():
+            self.libraries[f"{MODULE}{name}"] = _build(name)
+            return True
+        places = [place for place in places if place.resolve() != Path(name).resolve()]  # that one can travel
+        for number, place in enumerate(places):
+            self.add(place, beside, f"{MODULE}{name}{f' {number}' if number else ''}")
+        return bool(places)
 
     def files(self) -> Iterator[Path]:
         return (file for path in self.paths.values() for file in files_of(path))
@@ -99,7 +108,9 @@ def find_inputs(entry: Entry) -> Inputs:
             if cell.cell_type == "code":
                 inputs.follow(MAGIC.sub("", cell.source), Path(entry.notebook).name, Path())
     for name, value in (declared_parameters(notebook) | entry.parameters).items():
-        for text in _texts(value) if name != "out" else ():
+        for module in TECHNIQUES.get(name, ()):
+            inputs.add_installed(module)
+        for text in _texts(value) if name not in WRITTEN else ():
             _add_named(inputs, name, text)
     for word in (word for command in (*entry.prepare, entry.serve) for word in command):
         if word.endswith(".py") or (not word.startswith("/") and os.path.isfile(word)):  # noqa: PTH113
@@ -108,8 +119,10 @@ def find_inputs(entry: Entry) -> Inputs:
 
 
 def _add_named(inputs: Inputs, name: str, text: str) -> None:
-    engine = name in ("candidate", "reference")
-    if engine and text.partition("+")[0] in OPTIONS:
+    engine = name in ENGINES
+    if engine and (kind := text.partition("+")[0]) in MODULES:
+        for module in MODULES[kind]:  # the library may be the very thing that is being worked on
+            inputs.add_installed(module)
         return
     function = FUNCTION.fullmatch(text)
     source = function[1] if function else text
@@ -147,6 +160,14 @@ def _places(name: str) -> list[Path]:
 @cache
 def _distributions() -> dict[str, list[str]]:
     return dict(metadata.packages_distributions())
+
+
+def _build(name: str) -> str:
+    """The version, and a digest of the installer's hashes: a fork or a local package changes under one version."""
+    found = [metadata.distribution(library) for library in sorted(set(_distributions()[name]))]
+    records = [line for each in found for line in (each.read_text("RECORD") or "").splitlines()]
+    hashes = sorted(line for line in records if line.startswith(name) and not re.search(r"\.pyc,|\.dist-info/", line))
+    return f"{found[0].version} ({fingerprint_value(hashes)[:12]})"
 
 
 def files_of(path: Path) -> list[Path]:

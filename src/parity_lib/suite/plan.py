@@ -45,6 +45,11 @@ class Entry(BaseModel, frozen=True):
         given = [part for name, value in self.parameters.items() for part in ("-p", name, str(value))]
         return f"{self.name}: {shlex.join([self.notebook, *given])}"
 
+    def reads(self, folder: Path) -> bool:
+        """Whether it names this folder, which is absolute, or something in it."""
+        texts = [value for value in (*self.parameters.values(), *self.needs) if isinstance(value, str)]
+        return any(Path(text).absolute().is_relative_to(folder) for text in texts)
+
     def parameters_at(self, port: int | None) -> dict[str, Any]:
         return {
             name: value.replace(PORT, str(port)) if port and isinstance(value, str) else value

@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal
 
@@ -11,12 +12,15 @@ from pydantic import BaseModel, ValidationError
 from parity_lib.checks.result import VERDICT_FORMAT
 from parity_lib.checks.verdicts import Verdict
 from parity_lib.documents import DIGEST, read_json, read_record
+from parity_lib.engines.checkpoint import find_checkpoint
+from parity_lib.engines.spec import RUNTIMES
 from parity_lib.errors import ParityError
 from parity_lib.fingerprints import environment, fingerprint_value
 from parity_lib.privacy import public_name
 from parity_lib.report.folder import OWN_FILES, VERDICT_FILE
+from parity_lib.review.sources import CHECKPOINTS
 from parity_lib.review.verify import verify
-from parity_lib.settings import Settings
+from parity_lib.settings import DRAFTS, Settings
 from parity_lib.suite.inputs import Inputs, fingerprint_path
 from parity_lib.suite.plan import Entry
 
@@ -68,7 +72,7 @@ def reasons_to_run(entry: Entry, parameters: Mapping[str, Any], now: Stamp, fold
     if not (folder / VERDICT_FILE).is_file():
         yield "it has no report yet"
         return
-    if any(isinstance(value, str) and ADDRESS.match(value) for value in parameters.values()):
+    if any(isinstance(value, str) and (value in RUNTIMES or ADDRESS.search(value)) for value in parameters.values()):
         yield "a live server can change at any time"
     if (then := read_stamp(folder)) is None:
         yield f"its report has no readable {STAMP_FILE}"
@@ -80,12 +84,21 @@ def reasons_to_run(entry: Entry, parameters: Mapping[str, Any], now: Stamp, fold
     for name in sorted(then.libraries | now.libraries):
         if (was := then.libraries.get(name, "absent")) != (version := now.libraries.get(name, "absent")):
             yield f"{name} was {was} and is {version}"
+    _fetch_checkpoints(parameters)
     where = {name: value for name, value in parameters.items() if name in Settings.model_fields and value is not None}
     found = verify(folder, **where, notebook=entry.notebook)
     yield from (f"its report is damaged: {problem}" for problem in found.damaged)
     yield from found.stale + found.unchecked
     if not found.damaged and read_verdict(folder).get(DIGEST) != then.verdict:
         yield "another run has replaced its report"
+
+
+def _fetch_checkpoints(parameters: Mapping[str, Any]) -> None:
+    """As a run would, since the hub may have newer weights than the disk. `verify` tells of any that are absent."""
+    for role in CHECKPOINTS:
+        if isinstance(name := parameters.get(role), str) and name not in DRAFTS:
+            with suppress(ParityError):
+                find_checkpoint(name, bool(parameters.get("trust_remote_code")), parameters.get("subfolder"))
 
 
 def clear_wreck(folder: Path) -> None:
