@@ -2,8 +2,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
+BENCH ?= comparison hashing overhead scaling kernel_speed
 
-.PHONY: report test test-mtplx lint lab setup gallery bench faults
+.PHONY: report test test-mtplx lint lab setup gallery bench
 
 report: $(READY)  ## Check the MLX port of SmolLM2-135M-Instruct against torch
 	$(BIN)/parity run mlx $(ARGS)
@@ -24,23 +25,11 @@ lint: $(READY)
 lab: $(READY)  ## JupyterLab on the notebooks
 	$(BIN)/jupyter lab --ip=127.0.0.1 --allow-root notebooks
 
-gallery: $(READY)  ## Regenerate the committed reports
-	$(BIN)/parity run torch
-	$(BIN)/parity run mlx
-	$(BIN)/python examples/resave.py HuggingFaceTB/SmolLM2-135M-Instruct build/resaved
-	$(BIN)/parity run mlx -p candidate_model build/resaved --out outputs/mlx-resaved; test $$? -eq 1
-	$(BIN)/parity run tilelang
-	$(BIN)/python examples/laya_checkpoint.py build/laya
-	$(BIN)/parity run laya -p model build/laya
-	$(BIN)/parity run speculative
-	$(BIN)/parity run cache
-	$(BIN)/parity run grammar
+gallery: $(READY)  ## Regenerate the committed reports that are out of date, and their index
+	$(BIN)/parity run reports.yml $(ARGS); status=$$?; $(BIN)/parity index outputs && exit $$status
 
-bench: $(READY)  ## Time the TileLang kernels beside torch, and hold them to their targets
-	$(BIN)/python benchmarks/kernel_speed.py $(ARGS)
-
-faults: $(READY)  ## Plant every known fault and honest difference in a real model, and score the verdicts
-	$(BIN)/python benchmarks/catalogue.py $(ARGS)
+bench: $(READY)  ## Hold parity to its targets of speed and memory. Choose some as: make bench BENCH="hashing scaling"
+	@status=0; for name in $(BENCH); do $(BIN)/python benchmarks/$$name.py $(ARGS) || status=1; done; exit $$status
 
 setup: $(READY)  ## Install the pinned versions, and the parity command, into .venv
 

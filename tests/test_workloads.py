@@ -74,6 +74,11 @@ def test_a_spreadsheet_with_a_title_and_blank_rows(tmp_path):
     ]
 
 
+def test_a_role_as_people_type_it(tmp_path):
+    (case,) = read(tmp_path, "w.jsonl", '[{"role": " User ", "content": "Hello"}]')
+    assert case["messages"] == [{"role": "user", "content": "Hello"}]
+
+
 def test_a_space_after_each_comma(tmp_path):
     assert read(tmp_path, "w.csv", 'id, prompt\na, "one, two"\n') == [{"id": "a", "prompt": "one, two"}]
 

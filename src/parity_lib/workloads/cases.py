@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 
 QuestionType = Literal["choice", "score", "yes_no"]
 TYPE_NAMES = {"choice": "choice", "score": "score", "yes_no": "yes_no", "yesno": "yes_no", "noul": "yes_no"}
+ROLES = ("system", "user", "assistant", "tool")
 MOST_OPTIONS = 26
 MOST_LAYA_OPTIONS = 63
 """laya needs no letters, but the evidence keeps whole only rows of fewer than 64 logits."""
@@ -30,6 +31,12 @@ class Message(BaseModel):
 
     role: str
     content: str | list[dict[str, Any]] | None = None
+
+    @field_validator("role")
+    @classmethod
+    def _usual_spelling(cls, role: str) -> str:
+        """A template knows "user", and would pass over a turn of "User"."""
+        return usual if (usual := role.strip().lower()) in ROLES else role
 
 
 class Case(BaseModel):
