@@ -40,10 +40,10 @@ def diagnosis_notes(evidence: Evidence) -> list[str]:
     return evidence.diagnosis.notes if evidence.diagnosis else []
 
 
-def failure_of(evidence: Evidence, analyses: list[RungAnalysis]) -> Failure | None:
+def failure_of(evidence: Evidence, analyses: list[RungAnalysis], checks: list[Check]) -> Failure | None:
     """The pass to explain: one that is `different`, or else the one whose error holds a signature."""
     lineup = evidence.diagnosis and evidence.diagnosis.detection
-    if (failure := first_failure(analyses)) or not (lineup and detected(lineup, evidence.thresholds)):
+    if (failure := first_failure(analyses, checks)) or not (lineup and detected(lineup, evidence.thresholds)):
         return failure
     return failure_in(analyses[0], analyses[0].rung.blocks[0])
 
@@ -54,7 +54,7 @@ def causes(evidence: Evidence, analyses: list[RungAnalysis], checks: list[Check]
     if diagnosis is None or not diagnosis.searched or worst(check.verdict for check in checks) != "different":
         return []
     found = list(_tokens(evidence))
-    if (failure := failure_of(evidence, analyses)) is None:
+    if (failure := failure_of(evidence, analyses, checks)) is None:
         return found + ([f"{_tensors(diagnosis)}."] if diagnosis.tensors else [])
     lineup, thresholds = diagnosis.confirmation, evidence.thresholds
     trials = named(lineup, thresholds)
@@ -185,6 +185,8 @@ def _only_in(failure: Failure) -> Iterator[str]:
     fine = [each for each in ("forward", "alone") if f"{NAMES[each]} ({analysis.precision})" in passed]
     if mode == "batch" and "alone" in fine:
         yield "Only decoding in a batch differs, so look at padding, masks and the rows of the cache."
+    elif mode == "warm" and fine:
+        yield "Only requests that reuse a cached prefix differ, so look at what the cache keeps and restores."
     elif mode not in SCORING and "forward" in fine:
         yield "The forward pass is within rounding and decoding is not, so look at the cache and the one-token step."
 

@@ -8,10 +8,13 @@ import pandas as pd
 from parity_lib.arrays import Array
 from parity_lib.checks.positions import shown
 from parity_lib.checks.rung import NAMES, RungAnalysis
+from parity_lib.checks.verdicts import Check
 from parity_lib.evidence.records import Block, Evidence, Item
 from parity_lib.sampling import shared_length
 
 METRICS = ("logits", "peak", "logprob")
+DRAWN = ("sampled", "seeded", "stop")
+"""The passes whose faults lie in the choice of tokens, and not at a position."""
 
 
 @dataclass(frozen=True)
@@ -85,13 +88,12 @@ def _defects(analysis: RungAnalysis, block: Block) -> Array:
     return pd.MultiIndex.from_frame(table[["case", "step"]]).isin(list(zip(wide["case"], wide["step"], strict=True)))
 
 
-def first_failure(analyses: list[RungAnalysis]) -> Failure | None:
+def first_failure(analyses: list[RungAnalysis], checks: list[Check]) -> Failure | None:
     """In float32 if there is one there, since its floor hides the least; in the forward pass before decoding."""
+    different = {check.name.replace("answers", NAMES["forward"]) for check in checks if check.verdict == "different"}
     for analysis in sorted(analyses, key=lambda each: each.precision != "float32"):
-        different = {check.name.rpartition(" (")[0] for check in analysis.checks if check.verdict == "different"}
-        different |= {NAMES["forward"]} if "answers" in different else set()
         for block in analysis.rung.blocks:
-            if NAMES[block.mode] in different:
+            if block.mode not in DRAWN and f"{NAMES[block.mode]} ({analysis.precision})" in different:
                 return failure_in(analysis, block)
     return None
 

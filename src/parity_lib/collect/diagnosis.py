@@ -122,7 +122,7 @@ def diagnose(result: Result, settings: Settings) -> Result:
             off = Diagnosis(notes=[f"{DETECT}: the diagnosis is turned off."])
             result = _with(result, detect(evidence, settings) if settings.diagnoses else off)
         if result.verdict == "different" and settings.diagnoses:
-            failure = failure_of(result.evidence, result.rungs)
+            failure = failure_of(result.evidence, result.rungs, result.checks)
             # A fault of speculation is none of the model's, and has checks of its own.
             if not (failure and settings.speculates and failure.block.mode not in (*SCORING, "plain")):
                 result = _with(result, investigate(result.evidence, failure, settings))
@@ -166,7 +166,8 @@ def investigate(evidence: Evidence, failure: Failure | None, settings: Settings)
     diagnosis = (evidence.diagnosis or Diagnosis()).model_copy(update={"searched": True}, deep=True)
     with _or_note(diagnosis, "The checkpoints' tensors were not compared"):
         _compare_files(evidence, settings, diagnosis)
-    if failure is None:
+    if failure is None:  # some runtimes store their norms 1 higher, which only wrong outputs make a fault
+        diagnosis.tensors = [each for each in diagnosis.tensors if each.fate != "shifted"]
         return diagnosis
     sides = _Sides(evidence, failure.analysis.rung, settings, None)
     inspection = _Inspection(sides, failure, diagnosis)
@@ -181,7 +182,7 @@ def investigate(evidence: Evidence, failure: Failure | None, settings: Settings)
 
 
 def _compare_files(evidence: Evidence, settings: Settings, diagnosis: Diagnosis) -> None:
-    fates = getattr(evidence.conversion, "tensors", None)
+    fates = evidence.conversion.tensors if evidence.conversion else None
     if fates is None and settings.candidate_model and parse_engine(settings.reference).kind not in ELSEWHERE:
         fates = compare_tensors(checkpoint_of(settings, "reference"), checkpoint_of(settings, "candidate").folder)
     diagnosis.tensors = [each for each in fates or [] if each.fate in SUSPICIOUS and each.role in ("text", "mtp")]

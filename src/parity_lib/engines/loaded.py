@@ -14,9 +14,9 @@ from parity_lib.engines.base import Runner
 from parity_lib.engines.checkpoint import Checkpoint
 from parity_lib.engines.custom import module_of
 from parity_lib.engines.tensor_files import Stored, read_tensors
-from parity_lib.engines.tensor_values import FEW, compare_values
-from parity_lib.engines.tensors import WRAPPERS, role_of
-from parity_lib.evidence.conversion import TensorFate
+from parity_lib.engines.tensor_values import compare_values
+from parity_lib.engines.tensor_roles import WRAPPERS, role_of
+from parity_lib.evidence.conversion import FEW, TensorFate
 from parity_lib.evidence.diagnosis import Value
 from parity_lib.precision import EPSILON
 
@@ -80,9 +80,8 @@ def changed_tensors(runner: Runner, source: Checkpoint, folder: Path) -> list[Te
         values = to_float32(tensor)
         if fate := _fate(stored[name], values, runner):
             save_file({"value": values}, folder / f"{bare(name)}.safetensors")
-            found.append(
-                TensorFate(name=name, size=values.size, formats=(stored[name].format, runner.precision), **fate)
-            )
+            formats = (stored[name].format, runner.precision)
+            found.append(TensorFate(name=name, size=values.size, dimensions=values.ndim, formats=formats, **fate))
     return found
 
 

@@ -2,6 +2,7 @@
 
 import json
 import re
+import sys
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
@@ -110,6 +111,8 @@ def watch(runner: Runner, span: Span, decoding: tuple[list[list[int]], Sampling]
         for name, (_, module) in tapped_modules(model).items():
             for undo in _observe(module, name, seen):
                 stack.callback(undo)
+        if "torch._dynamo" in sys.modules:  # a compiled graph would be built again around each hook
+            stack.enter_context(sys.modules["torch"].compiler.set_stance("force_eager"))
         logits = None if decoding else span_logits(runner, span)
         if decoding and runner.generate:
             list(runner.generate(*decoding))

@@ -19,7 +19,7 @@ SPACE = "\0"
 
 
 def reproduction(result: Result) -> str | None:
-    evidence, failure = result.evidence, failure_of(result.evidence, result.rungs)
+    evidence, failure = result.evidence, failure_of(result.evidence, result.rungs, result.checks)
     if result.verdict != "different":
         return None
     if mismatch := first_mismatch(evidence):
