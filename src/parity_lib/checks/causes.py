@@ -118,7 +118,7 @@ def _named(diagnosis: Diagnosis, lineup: Lineup, trials: list[Trial], thresholds
     parts += [f"The candidate {', and '.join(map(claim, suspects))}"] if suspects else []
     proof = (
         f"With {'that change' if len(best.changes) == 1 else 'those changes'} the reference reproduces it: the error "
-        f"falls from {figure(found.error)} to {figure(found.left)} times the floor in {lineup.precision}."
+        f"falls from {figure(found.error)} times the floor to {figure(found.left)}, in {lineup.precision}."
     )
     rough = [change.within for change in suspects if change.within and change.within >= 0.001]
     yield " ".join([*(f"{part}." for part in parts), proof, *(f"The value is fitted, to {w:.1%}." for w in rough[:1])])
@@ -198,4 +198,4 @@ def _shortest(failure: Failure) -> str:
     if not failure.proven:
         return f'No case fails alone. The furthest above its floor is "{case}" ({length}; {where}).'
     at = f", first at position {failure.position}" * (analysis.evidence.inputs.task in ("causal", "masked"))
-    return f'The shortest failing case is "{case}" ({length}){at} ({where}).'
+    return f'The shortest failing case is "{case}" ({length}; {where}){at}.'

@@ -200,7 +200,7 @@ class _Inspection:
     def candidate(self) -> None:
         """All that needs the candidate is done in one visit, so that one model is in memory at a time."""
         inputs, folder = self.evidence.inputs, self.sides.scratch.path
-        span, checkpoint = alone(self.item.span(inputs, self.block.mode)), self.sides.reference.checkpoint
+        span, checkpoint = self.item.span(inputs, self.block.mode), self.sides.reference.checkpoint
         (tensors := folder / "tensors").mkdir()
         with self.sides.candidate() as session:
             self.settings = session.apply(read_settings)
@@ -212,7 +212,7 @@ class _Inspection:
                 self.has_tensors = bool(live)
             length = session.apply(watch, span, self._decoding(), inputs.width, folder / "taps.safetensors")
         if length > span.start:
-            self.watched = Span(span.ids[:length]) if length < len(span.ids) else replace(span, start=0)
+            self.watched = Span(span.ids[:length]) if length < len(span.ids) else replace(alone(span), start=0)
 
     def _decoding(self) -> tuple[list[list[int]], object] | None:
         if self.block.mode in SCORING:
@@ -246,5 +246,5 @@ class _Inspection:
             items = (item for rung in evidence.rungs for block in rung.blocks for item in block.items)
             ran = sum(len(item.span(evidence.inputs).ids) + CALL_TOKENS for item in items)
             layer = only_layer(diagnosis.location, evidence.thresholds)
-            inquiry = Inquiry(bench, self.failure, passages, diagnosis)
-            inquiry.run(layer, self.has_tensors, max(ALLOWANCE * ran, LEAST_ALLOWANCE))
+            inquiry = Inquiry(bench, self.failure, passages, diagnosis, max(ALLOWANCE * ran, LEAST_ALLOWANCE))
+            inquiry.run(layer, self.has_tensors)

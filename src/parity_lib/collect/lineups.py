@@ -15,6 +15,8 @@ from parity_lib.progress import track
 
 DETECTOR_TOKENS = 1000
 NARROW_TOKENS, WIDE_TOKENS = 320, 640
+EVALUATIONS = 64
+"""About as many times as a search runs the reference on the cases that it screens."""
 ENOUGH_ROWS = {True: 24, False: 64}
 """The failing positions that screening needs, in float32 and in 16 bits."""
 LONG = 128
@@ -71,24 +73,26 @@ def by_strength(failure: Failure) -> list[tuple[int, float]]:
 class Inquiry:
     """Screens every suspect on a few failing cases, and confirms the best on more."""
 
-    def __init__(self, bench: Bench, failure: Failure, passages: dict[int, Passage], diagnosis: Diagnosis) -> None:
+    def __init__(
+        self, bench: Bench, failure: Failure, passages: dict[int, Passage], diagnosis: Diagnosis, allowance: int
+    ) -> None:
         self.bench, self.diagnosis, self.analysis = bench, diagnosis, failure.analysis
         self.exact = self.analysis.precision == "float32"
         ranked = [(passages[item], rows) for item, rows in by_strength(failure) if item in passages]
         ranked = ranked or [(passage, 1.0) for passage in passages.values()]
         needed = int(np.searchsorted(np.cumsum([rows for _, rows in ranked]), ENOUGH_ROWS[self.exact])) + 1
-        narrow = _within([passage for passage, _ in ranked[:needed]], NARROW_TOKENS)
+        narrow = _within([passage for passage, _ in ranked[:needed]], min(NARROW_TOKENS, allowance // EVALUATIONS))
         taken = {passage.item for passage in narrow}
         # Other lengths tell apart the suspects that agree on these, and cases that pass must stay as they are.
         others = sorted((each for each in passages.values() if each.item not in taken), key=lambda each: -_yield(each))
         spare = sum(each.cost for each in narrow) + WIDE_TOKENS
         self.narrow, self.wide = self._probe(narrow), self._probe(_within([*narrow, *others], spare))
-        short = [each for each in others if each.cost < self.narrow.cost / 2]
+        short = [each for each in others if each.cost < self.narrow.cost / 2 and each.item not in failure.items]
         quiet = min(short, key=lambda each: abs(each.cost - 2 * CALL_TOKENS), default=None)
         hints = {name: theirs for name, (_, theirs) in diagnosis.settings.items()}
         onset = failure.onset(narrow[0].item)
         self.search = Search(
-            self.narrow, self._probe([quiet]) if quiet and self.narrow.cost > LONG else None, hints, onset, 0
+            self.narrow, self._probe([quiet]) if quiet and self.narrow.cost > LONG else None, hints, onset, allowance
         )
         self.suspects: dict[tuple[str, int | None], Suspect] = {}
 
@@ -100,9 +104,8 @@ class Inquiry:
         close = [trial for trial in trials if reproduces(lineup, trial, self.analysis.thresholds, slack)]
         return sorted(close, key=lambda trial: trial.left.sum())
 
-    def run(self, layer: int | None, with_tensors: bool, allowance: int) -> None:
+    def run(self, layer: int | None, with_tensors: bool) -> None:
         """`layer` is the only one that leaves its floor, if there is such a one."""
-        self.search.allowance = allowance
         trials = [self.narrow.trial([Change(suspect=TENSORS)])] if with_tensors else []
         if not self._close(trials):
             trials += self._screen(layer)
@@ -118,17 +121,17 @@ class Inquiry:
         self.diagnosis.screening = self.narrow.lineup(trials)
         confirmed = [self._confirm(trial) for trial in self._close(trials, NEARLY)[:CONFIRMED]]
         self.diagnosis.confirmation = self.wide.lineup(confirmed) if confirmed else None
-        if self.search.untried:
+        if self.search.untried and not confirmed:
             self.diagnosis.notes.append(
                 f"The search for a cause left out {len(self.search.untried)} of the suspects, which would have cost "
                 "too much on cases this long."
             )
 
     def _listed(self, layer: int | None) -> list[Suspect]:
-        """Those that a loaded setting points to come first, and then those with a value to fit."""
+        """Those that a loaded setting points to come first."""
         suspects = self.bench.suspects(layer)
         self.suspects |= {(each.change.suspect, layer): each for each in suspects}
-        return sorted(suspects, key=lambda each: (each.setting not in self.search.hints, each.step is None))
+        return sorted(suspects, key=lambda each: each.setting not in self.search.hints)
 
     def _screen(self, layer: int | None) -> list[Trial]:
         trials = self.search.round(self._listed(layer))

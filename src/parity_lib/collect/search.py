@@ -1,7 +1,7 @@
 """Try the suspects on the reference, and fit the values of those that have one."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -74,7 +74,7 @@ class Search:
 
     probe: Probe
     quiet: Probe | None
-    """Where the probe is long: a short case on which most suspects can be ruled out cheaply."""
+    """Where the probe is long: a short case that passes, on which most suspects can be ruled out cheaply."""
     hints: dict[str, Value]
     """The candidate's loaded settings."""
     onset: int
@@ -91,30 +91,37 @@ class Search:
         return [value for value in dict.fromkeys(usual) if value != own or own is None]
 
     def round(self, suspects: Sequence[Suspect], fixed: Sequence[Change] = ()) -> list[Trial]:
-        """Each suspect at its best value."""
-        probe, best, follows = self.probe, {}, {}
-        start = probe.signature(fixed)
-        for suspect in track(suspects, "diagnosis: trying suspects"):
-            if not self._affords(len(self.values(suspect)), suspect):
-                continue
-            changes = [suspect.at(value) for value in self.values(suspect)]
-            changes = [each for each in changes if not (self.quiet and too_loud(self.quiet, [*fixed, each]))]
-            trials = [probe.trial([*fixed, change]) for change in changes]
-            if trials:
-                best[suspect.change] = min(trials, key=lambda trial: trial.left.sum())
-            if trials and suspect.step:
-                moves = (probe.signature(trial.changes) - start for trial in trials)
-                follows[suspect.change] = (max(_share(probe.error - start, move) for move in moves), suspect, changes)
-        for share, suspect, changes in sorted(follows.values(), key=lambda entry: -entry[0])[:FITTED]:
-            if share >= PROMISING and self._affords(MOST_STEPS // 2, suspect):
-                change = fit_value(probe, suspect, [each.value for each in changes], fixed)
-                best[suspect.change] = probe.trial([*fixed, change])
-        return list(best.values())
+        """Each suspect at its best value. Those with a value to fit come first, as the commonest faults have one."""
+        probe, start = self.probe, self.probe.signature(fixed)
+        fitted = [(each, self._trials(each, fixed)) for each in _tracked(each for each in suspects if each.step)]
+
+        def follows(trials: list[Trial]) -> float:
+            moves = (probe.signature(trial.changes) - start for trial in trials)
+            return max((_share(probe.error - start, move) for move in moves), default=0.0)
+
+        for suspect, trials in sorted(fitted, key=lambda entry: -follows(entry[1]))[:FITTED]:
+            if follows(trials) >= PROMISING and self._affords(MOST_STEPS // 2, suspect):
+                change = fit_value(probe, suspect, [trial.changes[-1].value for trial in trials], fixed)
+                trials[:] = [probe.trial([*fixed, change])]
+        tried = [trials for _, trials in fitted]
+        tried += [self._trials(each, fixed) for each in _tracked(each for each in suspects if not each.step)]
+        return [min(trials, key=lambda trial: trial.left.sum()) for trials in tried if trials]
+
+    def _trials(self, suspect: Suspect, fixed: Sequence[Change]) -> list[Trial]:
+        changes = [suspect.at(value) for value in self.values(suspect)]
+        if self.quiet is not None:
+            changes = [each for each in changes if not too_loud(self.quiet, [*fixed, each])]
+            changes = changes or ([smallest_step(suspect)] if suspect.step else [])  # its value may be nearer still
+        return [self.probe.trial([*fixed, each]) for each in changes] if self._affords(len(changes), suspect) else []
 
     def _affords(self, trials: int, suspect: Suspect) -> bool:
         enough = self.probe.bench.spent + trials * self.probe.cost <= self.allowance
         self.untried |= set() if enough else {suspect.change.suspect}
         return enough
+
+
+def _tracked(suspects: Iterable[Suspect]) -> Iterator[Suspect]:
+    return track(list(suspects), "diagnosis: trying suspects")
 
 
 def _share(error: Array, signature: Array) -> float:

@@ -14,8 +14,8 @@ from parity_lib.engines.base import Runner
 from parity_lib.engines.checkpoint import Checkpoint
 from parity_lib.engines.custom import module_of
 from parity_lib.engines.tensor_files import Stored, read_tensors
-from parity_lib.engines.tensor_values import compare_values
 from parity_lib.engines.tensor_roles import WRAPPERS, role_of
+from parity_lib.engines.tensor_values import compare_values
 from parity_lib.evidence.conversion import FEW, TensorFate
 from parity_lib.evidence.diagnosis import Value
 from parity_lib.precision import EPSILON
