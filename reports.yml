@@ -24,3 +24,7 @@ runs:
   - notebook: cache
 
   - notebook: grammar
+
+  - notebook: compare
+    parameters:
+      evidence: outputs/laya/evidence/laya.json

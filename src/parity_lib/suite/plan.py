@@ -16,6 +16,7 @@ from parity_lib.checks.verdicts import SEVERITY, Verdict
 from parity_lib.errors import ParityError, suggest
 from parity_lib.report.notebooks import declared_parameters, find_notebook, read_notebook, resolve
 from parity_lib.settings import refuse_unknown
+from parity_lib.suite.programs import PORT
 from parity_lib.suite.strict_yaml import as_parameter, parse
 from parity_lib.workloads.files import read_text
 
@@ -25,7 +26,6 @@ MOST_ENTRIES = 500
 KEYS = ("notebook", "name", "parameters", "matrix", "expect", "resource", "prepare", "serve", "needs")
 NAME = re.compile(r"[A-Za-z0-9][\w.+-]{0,119}", re.ASCII)
 INDEX_FILE = "README.md"
-PORT = "{port}"
 FILE_PARAMETERS = ("candidate", "reference", "workload")
 """Those that are refused if their file is missing."""
 

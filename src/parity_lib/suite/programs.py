@@ -15,8 +15,8 @@ from typing import IO, Any
 import requests
 
 from parity_lib.errors import ParityError
-from parity_lib.suite.plan import PORT
 
+PORT = "{port}"
 LOOPBACK = "127.0.0.1"
 SIGNS_OF_LIFE = ("/health", "/v1/models")
 SECONDS_TO_START = 900
