@@ -8,7 +8,7 @@ from parity_lib.engines.checkpoint import Checkpoint, find_checkpoint
 from parity_lib.engines.drafting import require_one_tokenizer
 from parity_lib.engines.host import open_session
 from parity_lib.engines.spec import MODULES, TORCH, parse_engine, require_extra
-from parity_lib.errors import ParityError
+from parity_lib.errors import ParityError, suggest
 from parity_lib.evidence.inputs import Inputs
 from parity_lib.evidence.receipt_files import load_receipts
 from parity_lib.evidence.records import Recording
@@ -42,6 +42,19 @@ def drafting_of(settings: Settings) -> Drafting | None:
 
 def choose_workload(settings: Settings) -> Workload:
     """The workload that the settings name or, if either side is a recording, the one that it ran."""
+    workload = _whole_workload(settings)
+    if settings.only is None:
+        return workload
+    if recording_of(settings, "candidate") or recording_of(settings, "reference"):
+        raise ParityError('"only" cannot change what a recording ran; drop it, or name the engine that was recorded')
+    known = [case.id for case in workload.cases]
+    if missing := [name for name in settings.only if name not in known]:
+        raise ParityError(f'{workload.name} has no case "{missing[0]}"; {suggest(missing[0], known[:50])}')
+    kept = [case for case in workload.cases if case.id in settings.only]
+    return workload.model_copy(update={"cases": kept, "available": len(kept)})
+
+
+def _whole_workload(settings: Settings) -> Workload:
     if settings.baseline is not None:
         if not settings.caching:
             raise ParityError('"baseline" pins the receipts of a cache; set caching to true')
