@@ -8,6 +8,10 @@ from pathlib import Path
 ABSOLUTE_PATH = re.compile(r"(?<![\w.:/<…+=-])(?:file://)?(?:/[\w.@+~-]+){2,}|(?<=[=:])(?:/[\w.@+~-]+){2,}")
 HUB_TOKEN = re.compile(r"\bhf_[A-Za-z0-9]{20,}")
 URL_LOGIN = re.compile(r"(?<=://)[^/\s@]+@")
+SERVER = re.compile(
+    r"""(?<=candidate = ['"])(https?://)[^'"\s]+|(https?://)(?:localhost|127[\d.]+|\[::1\]):\d+""", re.I
+)
+"""A server's address may be private, and a local port changes from run to run."""
 SECRET_NAME = re.compile(r"(?:^|_)(?:TOKEN|SECRET|PASSWORD|KEY|APIKEY)(?:_|$)", re.IGNORECASE)
 SHORTEST_SECRET = 8
 
@@ -30,6 +34,7 @@ def scrub(text: str) -> str:
         if SECRET_NAME.search(name) and len(value) >= SHORTEST_SECRET:
             text = text.replace(value, "[secret]")
     text = URL_LOGIN.sub("[secret]@", HUB_TOKEN.sub("[secret]", text))
+    text = SERVER.sub(r"\1\2…", text)
     # A space ends a path for the pattern below, so the folders that are known by name go first.
     for folder, stand_in in ((Path.cwd(), ""), (Path.home(), "/home/")):
         if " " in str(folder):

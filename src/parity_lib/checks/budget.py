@@ -14,18 +14,17 @@ def check_budget(analysis: RungAnalysis) -> Check | None:
         return None
     name, block = f"budget ({rung.precision})", rung.block("forward")
     if block is None or block.error is None:
-        return Check(
-            name, "inconclusive", "the loss cannot be measured from tokens alone; give the candidate logits(ids)"
-        )
+        remedy = "the server must list alternatives" if analysis.evidence.server else "give the candidate logits(ids)"
+        return Check(name, "inconclusive", f"the loss cannot be measured from tokens alone; {remedy}")
 
     loss = block.error.kl if block.loss is None else block.loss
-    rows = pd.DataFrame({"loss": loss.astype(float), "n": 1})
+    rows = pd.DataFrame({"loss": loss.astype(float), "n": 1})[block.told]
     cases = rows.groupby(analysis.positions["forward"]["group"]).sum()
     mean = float(rows["loss"].mean())
     low, high = clustered_ratio(cases["loss"].to_numpy(), cases["n"].to_numpy(), thresholds.confidence)
     if not rung.exact:
         low, high = low / thresholds.estimated_kl, high * thresholds.estimated_kl
-    rounding = thresholds.ratio[rung.precision] ** 2 * float(block.floor.kl.mean())
+    rounding = thresholds.ratio[rung.precision] ** 2 * float(block.floor.kl[block.told].mean())
     budget = analysis.evidence.parameters["budget"]
 
     cost = f"its mean KL from the original model is {figure(mean)} nats ({figure(low)} to {figure(high)})"

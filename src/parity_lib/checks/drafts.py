@@ -13,7 +13,9 @@ COLUMNS = ["case", "item", "start", "drafted", "accepted", "rejected", "last", "
 
 
 def speculates(evidence: Evidence) -> bool:
-    """Whether speculation was asked for, or the candidate shows it unasked."""
+    """Whether speculation was asked for, or the candidate shows it unasked. A server has a check of its own."""
+    if evidence.server is not None:
+        return False
     shown = (item.cycles for rung in evidence.rungs for block in rung.blocks for item in block.items)
     return bool(evidence.parameters.get("draft") or evidence.parameters.get("speculative") or any(shown))
 

@@ -15,6 +15,7 @@ from parity_lib.checks.reuse import check_reuse
 from parity_lib.checks.rung import RungAnalysis
 from parity_lib.checks.scoreboard import judge_scoreboard
 from parity_lib.checks.sentence import sentence
+from parity_lib.checks.server import check_server
 from parity_lib.checks.verdicts import Check, Verdict, worst
 from parity_lib.evidence.records import Evidence
 
@@ -26,9 +27,12 @@ def judge(evidence: Evidence) -> Result:
         return judge_scoreboard(evidence)
     analyses, unclear = settle_precision([RungAnalysis(evidence, rung) for rung in evidence.rungs])
     found: list[Check | None] = [check_inputs(evidence), check_temperatures(evidence), unclear]
+    found += check_server(evidence, analyses)
     for analysis in analyses:
         found += [*analysis.checks, check_budget(analysis)]
-    if not analyses:
+    if evidence.conversion and evidence.conversion.failure:
+        found.append(Check("outputs", "inconclusive", f"it could not be run ({evidence.conversion.failure})"))
+    elif not analyses:
         found.append(
             Check("outputs", "inconclusive", "the two sides ran different token ids, so no number was compared")
         )
@@ -38,7 +42,7 @@ def judge(evidence: Evidence) -> Result:
     passing: Verdict = "identical" if worst(check.verdict for check in checks) == "identical" else "equivalent"
     for analysis in analyses:
         checks += [*filter(None, [check_drafts(evidence, analysis.rung, passing)]), *analysis.probes(passing)]
-    checks += check_reuse(evidence, analyses, passing)
+    checks += [] if evidence.server else check_reuse(evidence, analyses, passing)
     checks += _unsampled(evidence, analyses)
     checks += check_kernels(evidence, passing)
     checks += check_conversion(evidence, passing, checks)

@@ -7,6 +7,7 @@ from parity_lib.checks.inputs import input_notes
 from parity_lib.checks.precision import precision_notes
 from parity_lib.checks.reuse import reuse_notes
 from parity_lib.checks.rung import RungAnalysis
+from parity_lib.checks.server_notes import server_notes
 from parity_lib.evidence.records import Evidence
 
 WEIGHTS_NOTES = {
@@ -25,7 +26,7 @@ def all_notes(evidence: Evidence, analyses: list[RungAnalysis]) -> list[str]:
         *conversion_notes(evidence),
         *diagnosis_notes(evidence),
         *evidence.notes,
-        *input_notes(evidence),
+        *(note for note in input_notes(evidence) if not (evidence.server and note.startswith("Tokenization"))),
     ]
 
 
@@ -48,6 +49,8 @@ def _speculation_notes(evidence: Evidence, first: RungAnalysis) -> list[str]:
 
 def _not_checked(evidence: Evidence, analyses: list[RungAnalysis]) -> list[str]:
     notes = [WEIGHTS_NOTES[whose] for whose in WEIGHTS_NOTES if any(whose == each.rung.weights for each in analyses)]
+    if evidence.server is not None:
+        return [*server_notes(evidence, evidence.server, analyses[0]), *notes]
     notes += reuse_notes(analyses)
     for first in analyses[:1]:
         if "forward" not in first.positions and not (evidence.candidate.speculation or first.rung.reuse):

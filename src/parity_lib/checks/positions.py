@@ -14,7 +14,7 @@ JUMP = 4.0
 
 def positions(evidence: Evidence, rung: Rung, block: Block) -> pd.DataFrame:
     """Each squared error `x` has its floor in `x_floor`. Errors are absent where no logits were shown."""
-    table = _where(evidence, block).assign(weight=1.0)
+    table = _where(evidence, block).assign(weight=1.0, **({"told": block.told} if block.listed else {}))
     floor, unit = _floor(evidence, rung, block)
     table = table.assign(**{f"{name}_floor": values for name, values in _columns(floor).items()})
     if len(block.reference.router_margin):
@@ -25,15 +25,19 @@ def positions(evidence: Evidence, rung: Rung, block: Block) -> pd.DataFrame:
         shared = np.minimum(table["logits"], table["logits_floor"])
         if "router_tie" in table and rung.precision != "float32":  # there, either side alone may change experts
             shared = shared.mask(table["router_tie"], np.maximum(table["logits"], table["logits_floor"]))
-        cap = evidence.thresholds.unstable * table["logits_floor"].median()
+        cap = evidence.thresholds.unstable * table["logits_floor"][block.told].median()
         table["weight"] = cap / np.maximum(shared, cap)
     if block.mode not in SCORING:
         table = table.assign(**_decoding(evidence, block, table["gap_floor"].to_numpy(), unit))
-    return table.assign(excused=_after_router_ties(evidence, rung, table))
+    return table.assign(
+        excused=_after_router_ties(evidence, rung, table) | after_doubtful_splits(evidence, block, table)
+    )
 
 
 def shown(table: pd.DataFrame) -> Array:
-    """Every row but that of a stop token which was left off: the candidate gave no numbers for it."""
+    """The rows with numbers: not that of a stop token which was left off, nor one that a server left untold."""
+    if "told" in table:
+        return table["told"].to_numpy()
     return (table["token"] != ANY_STOP).to_numpy() if "token" in table else np.ones(len(table), bool)
 
 
@@ -87,7 +91,8 @@ def _floor(evidence: Evidence, rung: Rung, block: Block) -> tuple[Errors, Array]
     # With lossy weights that the reference cannot hold, the only yardstick is the candidate's own forward pass.
     forward = rung.block("forward")
     if rung.weights == "unknown" and forward is not None and forward.error is not None:
-        floors.append(forward.error.averaged(len(unit)))
+        mean = forward.error.where(forward.told).averaged(len(unit))
+        floors.append(mean.model_copy(update={"bands": np.broadcast_to(mean.bands, bands.shape)}))
     return Errors.largest(floors), unit
 
 
@@ -96,18 +101,45 @@ def _decoding(evidence: Evidence, block: Block, gap_floor: Array, unit: Array) -
     with np.errstate(invalid="ignore"):
         behind = reference.top_logits[:, 0].astype(float) - reference.target_logits
     columns = {"token": tokens, "expected": reference.top_ids[:, 0], "behind": behind}
-    if all(item.logprobs is not None for item in block.items):
-        reported = np.zeros(len(tokens))
-        reported[tokens != ANY_STOP] = [value for item in block.items for value in item.logprobs or []]
-        error = np.where(tokens == ANY_STOP, 0.0, reported + behind + reference.log_total)
+    if block.listed or all(item.logprobs is not None for item in block.items):
+        given, reported = (
+            np.isfinite(block.listed.chosen) if block.listed else tokens != ANY_STOP,
+            np.zeros(len(tokens)),
+        )
+        own = (value for item in block.items for value in item.logprobs or [])
+        reported[given] = block.listed.chosen[given] if block.listed else list(own)
+        error = np.where(given, reported + behind + reference.log_total, 0.0)
         # An error in a token's log-probability is an error in its gaps to the others, weighted by their share.
-        floor = gap_floor + evidence.thresholds.normalising_error**2 + unit
+        floor = gap_floor + _normalising_error(evidence) ** 2 + unit
         columns |= {
             "reported": reported,
             "logprob": np.nan_to_num(error, posinf=0, neginf=0) ** 2,
             "logprob_floor": floor,
         }
     return columns
+
+
+def _normalising_error(evidence: Evidence) -> float:
+    """A server may add up the whole vocabulary in float32, a token at a time, and round the result."""
+    thresholds, served = evidence.thresholds, evidence.server
+    if served is None:
+        return thresholds.normalising_error
+    written = 10.0**-served.decimals / 12**0.5 if served.decimals else 0.0
+    return max(thresholds.normalising_error, thresholds.summing_error * evidence.inputs.width, written)
+
+
+def after_doubtful_splits(evidence: Evidence, block: Block, table: pd.DataFrame) -> Array:
+    """Where a text could as well have begun with the reference's own token, its tokens from there on are not known."""
+    doubtful = np.zeros(len(table), bool)
+    if evidence.server is None or not any(item.inferred for item in block.items):
+        return doubtful
+    for fork in table[table["token"] != table["expected"]].itertuples():
+        item, word = block.items[fork.item], evidence.words.get(fork.expected, "")
+        rest = "".join(item.pieces[fork.step :])
+        fits = rest.lstrip().startswith(word.lstrip()) if word.strip() else bool(word) and rest.startswith(word)
+        unseen = fork.expected in evidence.server.hidden or ("\ufffd" in word and not rest[:2].isascii())
+        doubtful[fork.Index] = item.inferred and (fits or unseen)
+    return pd.Series(doubtful).groupby(table["item"]).cummax().to_numpy()
 
 
 def _after_router_ties(evidence: Evidence, rung: Rung, table: pd.DataFrame) -> Array:

@@ -13,7 +13,8 @@ def settle_precision(analyses: list[RungAnalysis]) -> tuple[list[RungAnalysis], 
         return analyses, None
     first, last = analyses[0], analyses[-1]
     asked, thresholds = first.rung.asked, first.thresholds
-    if coarser(first.precision, asked):
+    # A server is judged at the precision of its cache without complaint: that is its honest error.
+    if coarser((first.rung.outputs or asked) if first.evidence.server else first.precision, asked):
         reason = (
             f"dtype is {asked}, but the candidate's parameters or outputs are {first.precision}, so it was judged in "
             f"{first.precision}; set dtype to {first.precision}, or make the candidate honour it"
@@ -51,8 +52,11 @@ def precision_notes(analyses: list[RungAnalysis]) -> list[str]:
             "probably does some of its arithmetic in a finer format."
         )
     if all(analysis.precision != "float32" for analysis in analyses) and not first.lossy:
-        floor = float(first.positions[first.rung.blocks[0].mode]["kl_floor"].mean())
-        if first.evidence.parameters["require"] != "identical":
+        block = first.rung.blocks[0]
+        floor = float(first.positions[block.mode]["kl_floor"][block.told].mean())
+        if first.evidence.parameters["require"] != "identical" and not (
+            first.evidence.server and block.rests_on_tokens
+        ):
             notes.append(
                 f"The candidate's logic was not checked in float32. A fault that adds less than "
                 f"{figure((first.limit**2 - 1) * floor)} nats of mean KL could hide under {first.precision} rounding."

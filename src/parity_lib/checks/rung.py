@@ -30,6 +30,7 @@ NAMES: dict[Mode, str] = {
     "restored": "restored from disk",
     "switched": "after other weights",
 }
+SERVER_NAMES: dict[Mode, str] = NAMES | {"alone": "cold requests", "batch": "concurrent requests"}
 
 
 class RungAnalysis:
@@ -38,6 +39,7 @@ class RungAnalysis:
     def __init__(self, evidence: Evidence, rung: Rung) -> None:
         self.evidence, self.rung, self.precision = evidence, rung, rung.precision
         self.thresholds = thresholds = evidence.thresholds
+        self.names = SERVER_NAMES if evidence.server else NAMES
         self.lossy = rung.weights == "unknown"
         self.limit = thresholds.lossy_ratio if self.lossy else thresholds.ratio[rung.precision]
         self.positions = {block.mode: positions(evidence, rung, block) for block in rung.blocks}
@@ -49,8 +51,13 @@ class RungAnalysis:
         floors = worst_floors([table for table in (*alike, self.answers) if len(table)])
         self.standard = Standard(self.limit, thresholds, floors, forgives_one=rung.precision != "float32" or self.lossy)
         self.slices = {
-            mode: slice_ratios(table, mode, self._standard(mode), prove=not self.lossy and mode not in PROBES)
-            for mode, table in self.positions.items()
+            block.mode: slice_ratios(
+                self.positions[block.mode],
+                block.mode,
+                self._standard(block.mode),
+                prove=not (self.lossy or block.mode in PROBES or block.rests_on_tokens),
+            )
+            for block in rung.blocks
         }
         self.forks = {
             block.mode: forks(evidence, block, self.positions[block.mode], self.ties)
@@ -76,7 +83,7 @@ class RungAnalysis:
     def checks(self) -> list[Check]:
         checks = []
         for block in self.rung.compared:
-            checks.append(self._check(NAMES[block.mode], block, self._findings(block), self._summary(block)))
+            checks.append(self._check(self.names[block.mode], block, self._findings(block), self._summary(block)))
             if block.mode == "forward" and len(self.answers):
                 findings = [*self._answer_findings(), self._too_few_cases(block)]
                 checks.append(self._check("answers", block, findings, self._answer_summary()))
@@ -178,11 +185,13 @@ class RungAnalysis:
         if block.mode not in SCORING and table["step"].max() == 0:
             return "inconclusive", "every generation is one token long, so no step of decoding ran; raise max_tokens"
         needed = self.thresholds.fewest_tokens if scored else self.thresholds.fewest_tokens_alone
-        if "logits" in table or "logprob" in table or len(table) >= needed or (scored and unless_scored):
+        tokens = int((~table["excused"]).sum())
+        if not block.rests_on_tokens or tokens >= needed or (scored and unless_scored):
             return None
+        remedy = "add cases" if self.evidence.server else "return logprobs or logits in each Generation"
         return "inconclusive", (
-            f"it showed {count(len(table), 'token')} and no logits, and tokens alone must number {needed}; "
-            "raise max_tokens, or return logprobs or logits in each Generation"
+            f"it showed {count(tokens, 'token')} and no logits, and tokens alone must number {needed}; "
+            f"raise max_tokens, or {remedy}"
         )
 
     def _overrun(self, block: Block) -> Finding | None:
@@ -211,14 +220,17 @@ class RungAnalysis:
         cases = count(table["group"].nunique(), "independent case")
         if block.mode in SCORING:
             unit = "question" if self.evidence.inputs.task == "decision" else "position"
-            parts = [f"{count(len(table), unit)} in {cases}"]
+            parts = [f"{count(int(block.told.sum()), unit)} in {cases}"]
         else:
             parts = [f"{count(len(table), 'token')} in {cases}"]
             if (forked := self.forks.get(block.mode)) is not None:
                 parts[0] += f", {count(len(forked), 'near-tie') if len(forked) else 'no fork'}"
+        if block.listed and block.mode not in SCORING and (told := int(block.told.sum())) < len(table):
+            parts.append(f"{told:,} came with numbers")
         if (row := overall(slices, "logits")) is not None:
             scale = "its own mean, and no slice stands out" if self.lossy else "the floor"
-            bound = "" if self.lossy else f" (at most {figure(row['high'])}; the limit is {figure(self.limit)})"
+            proven = not (self.lossy or block.rests_on_tokens)
+            bound = f" (at most {figure(row['high'])}; the limit is {figure(self.limit)})" if proven else ""
             parts.append(f"the logit error is {figure(row['ratio'])} times {scale}{bound}")
         elif (row := overall(slices, "logprob")) is not None:
             parts.append(f"its log-probabilities are off by {figure(row['ratio'])} times the floor")
@@ -229,7 +241,9 @@ class RungAnalysis:
             same = sum(first_fork(item, plain[item.case], stop_ids) is None for item in block.items)
             parts.append(f"{same} of {count(len(block.items), 'generation')} have the tokens of its plain decoding")
         if table["excused"].any():
-            parts.append(f"{count(table['excused'].sum(), 'position')} set aside after a tie in a router")
+            inferred = any(item.inferred for item in block.items)
+            why = "a text that splits into tokens in two ways" if inferred else "a tie in a router"
+            parts.append(f"{count(table['excused'].sum(), 'position')} set aside after {why}")
         return "; ".join(parts)
 
     def _answer_findings(self) -> list[Finding | None]:

@@ -1,17 +1,21 @@
 """The verdict in one plain sentence, with its key figure."""
 
 from parity_lib.checks.rung import RungAnalysis
+from parity_lib.checks.server_notes import basis
 from parity_lib.checks.verdicts import Check, count, figure, worst
 from parity_lib.evidence.records import Evidence
+from parity_lib.evidence.served import UNSTATED
 
 
 def sentence(evidence: Evidence, analyses: list[RungAnalysis], checks: list[Check]) -> str:
     verdict = worst(check.verdict for check in checks)
     candidate, reference = evidence.candidate.engine, f"{evidence.reference.engine} on {evidence.reference.model}"
-    if evidence.candidate.model != evidence.reference.model:
+    if evidence.server:
+        candidate += f', serving "{evidence.candidate.model}",' * (evidence.candidate.model != UNSTATED)
+    elif evidence.candidate.model != evidence.reference.model:
         candidate += f" on {evidence.candidate.model}"
     if drafter := evidence.candidate.speculation.get("drafter"):
-        candidate += f", with {drafter} drafting,"
+        candidate = f"{candidate.removesuffix(',')}, with {drafter} drafting,"
     if any(each.rung.reuse for each in analyses):
         candidate += ", with its cache,"
     sampled = sum(len(each.sample.table) for each in analyses if each.sample)
@@ -39,4 +43,6 @@ def sentence(evidence: Evidence, analyses: list[RungAnalysis], checks: list[Chec
         if ratio is not None
     ]
     support = f"its logit error is {' and '.join(measured)}" if measured else deciding.reason
+    if evidence.server and not measured:
+        support = f"on {basis(evidence.server, analyses[0])}, no token is a defect"
     return f"{candidate} gives the answers of {reference}, within rounding: {support}.{unbiased}"

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from itertools import count, cycle, islice
 from pathlib import Path
+from typing import Protocol
 
 import numpy as np
 
@@ -21,6 +22,12 @@ SEARCHED_STOPS = 24
 SAMPLED_PROMPTS = 8
 TWINS, TWIN_TOKENS = 3, 12
 PROGRESS_STEPS = 20
+
+
+class Generates(Protocol):
+    """A session, or a server's caller."""
+
+    def generate(self, cases: list[Item], sampling: Sampling, paths: list[Path]) -> list[Item]: ...
 
 
 def decode_plain(
@@ -100,7 +107,7 @@ def sampled_prompts(inputs: Inputs, cross: int | None) -> list[int]:
 
 
 def sample(
-    session: Session, prompts: list[int], sampling: Sampling, total: int, batched: bool, folder: Path, label: str
+    session: Generates, prompts: list[int], sampling: Sampling, total: int, batched: bool, folder: Path, label: str
 ) -> Section:
     """Draw `total` tokens from these cases in turn, alone and in batches, with a new seed for each call."""
     batched = batched and not _rows_share_a_seed(session, prompts, sampling, folder)
@@ -122,7 +129,7 @@ def sample(
     return section_of("sampled", items, folder).model_copy(update={"sampling": sampling})
 
 
-def _rows_share_a_seed(session: Session, prompts: list[int], sampling: Sampling, folder: Path) -> bool:
+def _rows_share_a_seed(session: Generates, prompts: list[int], sampling: Sampling, folder: Path) -> bool:
     """An engine may seed each row of a call alike. That is no fault, but such rows are not independent draws."""
     asked = [Item(case=case) for case in islice(cycle(prompts), TWINS) for _ in range(2)]
     short = replace(sampling, max_tokens=min(sampling.max_tokens, TWIN_TOKENS))

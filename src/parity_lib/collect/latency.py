@@ -7,6 +7,7 @@ from parity_lib.collect.depths import time_depths
 from parity_lib.collect.prepare import checkpoint_of
 from parity_lib.collect.reference import Reference
 from parity_lib.collect.states import time_reuse
+from parity_lib.collect.streams import time_streams
 from parity_lib.engines.base import Load
 from parity_lib.engines.host import open_session
 from parity_lib.engines.spec import parse_engine
@@ -31,6 +32,8 @@ def time_paths(evidence: Evidence, settings: Settings, depths: Sequence[int] = (
     """
     if "recording" in (parse_engine(settings.candidate).kind, parse_engine(settings.reference).kind):
         return []
+    if evidence.server is not None:
+        return time_streams(evidence, settings)
     try:
         if settings.caching:
             return time_reuse(evidence, settings)

@@ -6,6 +6,7 @@ import numpy as np
 
 from parity_lib.collect import cache
 from parity_lib.collect.draws import drafter_logits, take_draws
+from parity_lib.collect.listed import cut_to_listed, plant_faults
 from parity_lib.collect.passes import greedy, scored_items, scores_path
 from parity_lib.collect.prepare import recording_of
 from parity_lib.collect.provenance import spell
@@ -20,6 +21,7 @@ from parity_lib.evidence.inputs import Inputs
 from parity_lib.evidence.receipt_files import load_receipts
 from parity_lib.evidence.records import SCORING, Block, Evidence, Mode, Recording, Run, Rung, Section, Whose
 from parity_lib.evidence.scores import Scores
+from parity_lib.evidence.served import spans_of
 from parity_lib.evidence.trace import Errors, Trace, estimate
 from parity_lib.precision import coarser
 from parity_lib.progress import track
@@ -38,6 +40,9 @@ def measure(recording: Recording, inputs: Inputs, settings: Settings, shared: Re
     parameters["speculative"] |= settings.speculative
     parameters |= {"caching": True, "baseline": settings.public()["baseline"]} if settings.caching else {}
     parameters = {name: value for name, value in parameters.items() if parameters["caching"] or name not in CACHING}
+    server = recording.server
+    if server and (settings.require == "identical" or recording_of(settings, "reference")):
+        raise ParityError("a server's recording needs a live reference, and cannot be required to be identical")
     if recorded := recording_of(settings, "reference"):
         side, words = recorded.side, recorded.words
         parameters |= {"model": side.model, "limit": recorded.parameters["limit"]}
@@ -47,6 +52,7 @@ def measure(recording: Recording, inputs: Inputs, settings: Settings, shared: Re
         reference = shared or Reference(settings, recording.inputs)
         try:
             rungs = [_Measurement(run, recording, reference, notes).rung() for run in runs]
+            server = server and server.model_copy(update={"planted": plant_faults(rungs[0], reference)})
         finally:
             if shared is None:
                 reference.scratch.remove()
@@ -68,6 +74,7 @@ def measure(recording: Recording, inputs: Inputs, settings: Settings, shared: Re
         other_stop_ids=None if set(stop_ids) == set(inputs.stop_ids) else (inputs.stop_ids, stop_ids),
         other_temperatures=_other_temperatures(recording, inputs),
         rungs=rungs,
+        server=server,
         baseline=None if settings.baseline is None else load_receipts(settings.baseline),
         words=recording.words | words,
         notes=list(dict.fromkeys(notes)),
@@ -105,7 +112,7 @@ class _Measurement:
         self.settings, self.inputs = reference.settings, recording.inputs
         self.leftovers: Leftovers | None = recording._scratch
         self.altered: str | None = None
-        self.spans = [item.span(self.inputs, section.mode) for section in run.sections for item in section.items]
+        self.spans = [span for section in run.sections for span in spans_of(section, self.inputs)]
 
     def rung(self) -> Rung:
         run, reference = self.run, self.reference
@@ -128,9 +135,12 @@ class _Measurement:
                 floor=float32_floor(*paths) if reorderings else paths[0],
                 stock_finite=all(scores.trace.usable.all() for scores in stock[part]),
                 candidate=section.trace,
+                listed=section.listed,
                 error=self._errors(section, exact[part]),
             )
-            if section.mode in SCORING:
+            if served := self.recording.server:
+                cut_to_listed(block, [path[part] for path in reorderings or [stock]], run, served, whose == "unknown")
+            elif section.mode in SCORING:
                 block.stock = Trace.join([scores.trace for scores in stock[part]])
                 block.stock_items = scored_items(self.inputs, stock[part])
                 if whose == "candidate":
@@ -141,6 +151,8 @@ class _Measurement:
             if section.mode == "sampled":
                 self._place_draws(block, section, exact[part], whose)
             blocks.append(block)
+        if self.recording.server:
+            return run.rung(blocks, weights=whose, exact=False)
         if plain := run.section("plain"):
             for block in blocks:
                 if block.mode in ("alone", "batch"):
@@ -168,7 +180,7 @@ class _Measurement:
     def _weights(self) -> tuple[Whose, Weights | None]:
         """Whose weights the reference must hold, so that what remains is the candidate's logic."""
         run, side, checkpoint = self.run, self.recording.side, self.reference.checkpoint
-        same_files = side.fingerprints["weights"] == self.reference.identity[0]
+        same_files = side.fingerprints.get("weights") == self.reference.identity[0]
         if checkpoint.mlx_quantized and same_files and self.settings.budget is None:
             return "original", None
         if (run.quantized or self.settings.budget is not None) and self.settings.require != "identical":

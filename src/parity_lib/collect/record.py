@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 from parity_lib.collect.cache import Scratch
 from parity_lib.collect.decoding import decode_plain, decode_stops, sample, sampled_prompts
@@ -49,6 +50,10 @@ def record(workload: Workload, inputs: Inputs, settings: Settings, portable: boo
     """What the candidate does with each case. A `portable` recording is for saving, and keeps no whole logits."""
     if recorded := recording_of(settings, "candidate"):
         return recorded
+    if parse_engine(settings.candidate).kind == "server":
+        from parity_lib.collect.served import record_server
+
+        return record_server(workload, inputs, settings, portable)
     engine, checkpoint = parse_engine(settings.candidate), checkpoint_of(settings, "candidate")
     if engine.kind == "runtime":
         raise ParityError(
@@ -65,7 +70,7 @@ def record(workload: Workload, inputs: Inputs, settings: Settings, portable: boo
     floors = [recorder.reordered(kind) for kind in REORDERINGS if portable and engine == checkpoint.stock_engine]
     recording = Recording(
         side=describe_side(engine, checkpoint, loaded, recorder.drafting),
-        parameters={name: settings.public()[name] for name in RECORDED} | {"workload": workload.name},
+        parameters=recorded_parameters(settings, workload),
         workload=workload,
         inputs=inputs,
         own=own,
@@ -81,6 +86,10 @@ def record(workload: Workload, inputs: Inputs, settings: Settings, portable: boo
     )
     recording._scratch = None if portable else recorder.leftovers
     return recording
+
+
+def recorded_parameters(settings: Settings, workload: Workload) -> dict[str, Any]:
+    return {name: settings.public()[name] for name in RECORDED} | {"workload": workload.name}
 
 
 class _Recorder:

@@ -19,6 +19,7 @@ from parity_lib.engines import custom, drafting, launches, tokens
 from parity_lib.engines.base import Load, Misfit, MisfitError, Runner, Speculation
 from parity_lib.engines.checkpoint import Checkpoint
 from parity_lib.engines.hardware import prefer_openblas
+from parity_lib.engines.items import item_of
 from parity_lib.engines.rows import all_logits, fit
 from parity_lib.engines.spec import require_extra
 from parity_lib.errors import ParityError
@@ -58,20 +59,6 @@ class Loaded:
 def _built_in(engine: str) -> Any:
     require_extra(engine)
     return importlib.import_module(f"parity_lib.engines.{engine}_engine")
-
-
-def _cycles(given: Any) -> list[tuple[int, int]] | None:
-    try:
-        cycles = None if given is None else [(int(drafted), int(accepted)) for drafted, accepted in given]
-    except (TypeError, ValueError):
-        raise ParityError("the cycles of a Generation must be pairs of counts, (drafted, accepted)") from None
-    for drafted, accepted in cycles or []:
-        if not 0 <= accepted <= drafted:
-            raise ParityError(
-                f"a cycle accepted {accepted} of {drafted} drafts; a cycle is (drafted, accepted), and the token that "
-                "the target adds counts in neither"
-            )
-    return cycles
 
 
 class Session:
@@ -263,7 +250,7 @@ class Session:
             )
         items = []
         for row, (case, generation, path) in enumerate(zip(cases, generations, paths, strict=True)):
-            item = self._item(case, row, generation, sampling)
+            item = item_of(case, row, generation, sampling, self.inputs)
             if getattr(generation, "logits", None) is not None:
                 write_scores(path, self._steps(generation, item), Span(()), None, keep_logits=True)
                 item.digest = Scores(path).digest
@@ -276,30 +263,6 @@ class Session:
         if len(logits) - len(generation.tokens) not in (0, item.ending == "silent"):
             raise ParityError(f"a Generation has {len(generation.tokens)} tokens and {len(logits)} rows of logits")
         return np.pad(logits[: len(item.tokens)], ((0, len(item.targets) - len(item.tokens)), (0, 0)))
-
-    def _item(self, asked: Item, row: int, generation: Generation, sampling: Sampling) -> Item:
-        chosen, prompt = [int(token) for token in generation.tokens], asked.prompt(self.inputs)
-        if len(chosen) > sampling.max_tokens and chosen[: len(prompt)] == prompt:
-            raise ParityError("a Generation holds the new tokens only, and this one begins with its prompt")
-        if any(not 0 <= token < self.inputs.width for token in chosen):
-            raise ParityError(
-                f"the vocabularies do not match: a generated token is outside 0 to {self.inputs.width - 1}"
-            )
-        logprobs = getattr(generation, "logprobs", None)
-        if logprobs is not None and len(logprobs) != len(chosen):
-            raise ParityError(f"a Generation has {len(chosen)} tokens and {len(logprobs)} logprobs")
-        stop = next(
-            (index + 1 for index, token in enumerate(chosen) if token in sampling.stop_ids), sampling.max_tokens
-        )
-        end = min(stop, sampling.max_tokens)
-        return Item(
-            **asked.model_dump(include={"case", "number", "kept", "request", "lead", "stop"}),
-            row=row,
-            cycles=_cycles(getattr(generation, "cycles", None)),
-            tokens=chosen[:end],
-            logprobs=None if logprobs is None else [float(value) for value in logprobs][:end],
-            ending="overrun" if len(chosen) > end else "silent" if len(chosen) < end else "complete",
-        )
 
     def kernel_calls(self) -> Counter[str]:
         return (self.runner.kernel_calls or launches.kernel_calls)()

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+from urllib.parse import urlsplit
 
 from parity_lib.errors import ParityError, suggest
 from parity_lib.privacy import public_name
@@ -38,7 +39,7 @@ class EngineSpec:
     """How reports name it."""
     options: tuple[str, ...] = ()
     source: str = ""
-    """The recording's folder, or the file or module of the function."""
+    """The recording's folder, the server's URL, or the file or module of the function."""
     function: str | Callable[..., Any] = ""
 
     @property
@@ -63,18 +64,38 @@ def parse_engine(engine: str | Callable[..., Any]) -> EngineSpec:
         return _built_in(name, options)
     if engine in RUNTIMES:
         return EngineSpec("runtime", engine)
-    if re.match(r"https?://", engine):
-        raise ParityError("a server cannot be an engine; wrap its client in a function (docs/engines.md)")
+    if is_url(engine):
+        return _server(engine)
     path = Path(engine).expanduser()
     if (path / RECORDING_FILE).is_file():
         return EngineSpec("recording", public_name(engine), source=str(path.resolve()))
     if path.is_dir():
         raise ParityError(f'"{engine}" holds no {RECORDING_FILE}; if it is a checkpoint, give it as candidate_model')
+    if re.fullmatch(r"[\w.-]+:\d+(/.*)?", engine):
+        raise ParityError(f'"{engine}" looks like a server; put http:// or https:// before it')
     if ":" in engine:
         return _function(engine)
     if engine.endswith(".py"):
         raise ParityError(f'"{engine}" names no function; write {engine}:function')
     raise ParityError(f'"{engine}" is not an engine, a recording or file.py:function; {suggest(name, OPTIONS)}')
+
+
+def is_url(engine: object) -> bool:
+    return isinstance(engine, str) and re.match(r"https?://", engine, re.IGNORECASE) is not None
+
+
+def _server(url: str) -> EngineSpec:
+    """Reports never hold its address."""
+    try:
+        parts = urlsplit(url.strip())
+        valid = bool(parts.hostname) and parts.port != 0
+    except ValueError:
+        valid = False
+    if not valid:
+        raise ParityError("the server's URL has no valid host and port; write it as http://HOST:PORT")
+    if "@" in parts.netloc or parts.query or parts.fragment:
+        raise ParityError("a server's URL takes no login and no query; put its API key in PARITY_API_KEY")
+    return EngineSpec("server", "server", source=url.strip())
 
 
 def _built_in(name: str, options: list[str]) -> EngineSpec:

@@ -5,6 +5,7 @@ from typing import Any, Literal
 import numpy as np
 from pydantic import BaseModel, ConfigDict, PrivateAttr
 
+from parity_lib.arrays import Array
 from parity_lib.evidence.conversion import Conversion
 from parity_lib.evidence.diagnosis import Diagnosis
 from parity_lib.evidence.draws import Draws
@@ -13,6 +14,7 @@ from parity_lib.evidence.kernels import Invariance, KernelTrial, KernelUse
 from parity_lib.evidence.masks import Masks
 from parity_lib.evidence.receipts import Baseline, Reuse
 from parity_lib.evidence.scoreboard import Scoreboard
+from parity_lib.evidence.served import Listed, Served
 from parity_lib.evidence.trace import ANY_STOP, Errors, Span, Trace
 from parity_lib.precision import Precision
 from parity_lib.sampling import Sampling
@@ -58,6 +60,8 @@ class Item(BaseModel):
     lead_text: str = ""
     stop: int | None = None
     """A token that was added to the stop tokens."""
+    inferred: bool = False
+    """A server gave its text, and the tokens are those that the tokenizer makes of that."""
 
     @property
     def key(self) -> int:
@@ -93,6 +97,8 @@ class Section(BaseModel):
     """None where the engine gave tokens only."""
     sampling: Sampling | None = None
     """What a sample was asked to follow."""
+    listed: Listed | None = None
+    """From a server, in place of the trace."""
 
 
 class Run(BaseModel):
@@ -159,6 +165,7 @@ class Recording(BaseModel):
     action_reorderings: list[Trace] = []
     words: dict[int, str] = {}
     notes: list[str] = []
+    server: Served | None = None
     _scratch: Any = PrivateAttr(default=None)
     """While the recording is fresh, the folder that holds its whole logits and its weights."""
 
@@ -167,6 +174,7 @@ class Recording(BaseModel):
         modes |= {"plain": "decoded without drafts", "stop": "given a stop token inside a block", "sampled": "sampled"}
         modes |= {"warm": "served warm", "cold": "served cold", "seeded": "sampled for receipts"}
         modes |= {"restored": "restored from disk", "switched": "served after other weights"}
+        modes |= {"alone": "decoded alone and cold", "batch": "decoded concurrently"} if self.server else {}
         sections = [section for section in self.runs[0].sections if section.mode != "action"]
         passes = ", ".join(
             f"{len(section.items)} {'requests' if section.mode in REUSING else 'cases'} {modes[section.mode]}"
@@ -197,6 +205,20 @@ class Block(BaseModel):
     original_option_logits: np.ndarray | None = None
     loss: np.ndarray | None = None
     """The candidate's KL from the original model, where the reference holds the candidate's weights."""
+    listed: Listed | None = None
+    """What a server listed. If that has alternatives, `error` and `floor` are taken over them alone."""
+
+    @property
+    def told(self) -> Array:
+        """The rows for which the candidate gave its numbers, if it gave any."""
+        return np.ones(len(self.floor.kl), bool) if self.listed is None else self.listed.told
+
+    @property
+    def rests_on_tokens(self) -> bool:
+        """Whether it is greedy decoding, most steps of which came with no number."""
+        if self.mode in (*SCORING, "sampled") or self.candidate is not None:
+            return False
+        return 2 * self.told.mean() < 1 if self.listed else any(item.logprobs is None for item in self.items)
 
 
 class Rung(BaseModel):
@@ -269,6 +291,7 @@ class Evidence(BaseModel):
     """From the faults notebook, in place of the rungs."""
     conversion: Conversion | None = None
     diagnosis: Diagnosis | None = None
+    server: Served | None = None
 
     def __repr__(self) -> str:
         if instead := self.masks or self.scoreboard:
@@ -281,4 +304,4 @@ class Evidence(BaseModel):
         """Each position of the workload once, and each step that was decoded."""
         blocks = [block for rung in self.rungs for block in rung.blocks if block.mode not in SCORING]
         blocks += [block for rung in self.rungs[:1] for block in rung.blocks if block.mode == "forward"]
-        return sum(len(block.floor.kl) for block in blocks)
+        return sum(int(block.told.sum()) if block.mode in SCORING else len(block.floor.kl) for block in blocks)

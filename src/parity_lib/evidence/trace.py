@@ -4,6 +4,7 @@ import hashlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache
+from itertools import pairwise
 from typing import Self
 
 import numpy as np
@@ -46,6 +47,8 @@ class Span:
     row: int = 0
     action: bool = False
     """Whether that row is the action head's, and not the options'."""
+    listed: tuple[tuple[int, ...], ...] = ()
+    """For each row, the tokens that a server listed there; -1 for none."""
 
 
 class Columns(BaseModel):
@@ -75,6 +78,8 @@ class Trace(Columns):
     """When decoding, the logit of the token that the candidate chose."""
     router_margin: np.ndarray
     """In a mixture of experts, the closest call of any router, relative to its logits; otherwise empty."""
+    listed_logits: np.ndarray = np.empty((0, 0), np.float32)
+    """Against a server, the logits of the tokens that it listed."""
 
     @classmethod
     def join(cls, parts: Sequence[Self]) -> Self:
@@ -120,6 +125,9 @@ class Errors(Columns):
     def largest(cls, parts: Sequence[Self]) -> Self:
         return cls(**{name: np.max([getattr(part, name) for part in parts], axis=0) for name in cls.model_fields})
 
+    def where(self, rows: Array) -> Self:
+        return type(self)(**{name: values[rows] for name, values in self})
+
     def averaged(self, rows: int) -> Self:
         """This many rows, each with the mean error."""
         means = {name: values.mean(axis=0, keepdims=True) for name, values in self}
@@ -138,30 +146,33 @@ def summarize(logits: Array, span: Span, router_margin: Array | None = None) -> 
         option_logits=logits[span.answer_row, list(span.labels)],
         target_logits=np.array(targets, np.float32),
         router_margin=np.asarray([] if router_margin is None else router_margin, np.float32),
+        **({"listed_logits": np.take_along_axis(logits, np.array(span.listed, int), axis=1)} if span.listed else {}),
     )
 
 
 def _summarize_rows(logits: Array) -> dict[str, Array]:
-    shifted, usable = _shift(logits)
+    shifted, usable, plain = _shift(logits)
     rows, width = np.arange(len(logits)), logits.shape[1]
-    signs, edges = fixed_signs(width), _edges(width, BUCKETS, narrow=width)
-    centred = shifted - shifted.mean(axis=1, keepdims=True)
-    centred *= signs
-    sketch = np.add.reduceat(centred, edges[:-1], axis=1) / np.sqrt(np.diff(edges))
+    edges, signs, balance = _buckets(width)
+    signed = [np.einsum("ij,j->i", shifted[:, start:end], signs[start:end]) for start, end in pairwise(edges)]
+    sketch = (np.transpose(signed) - shifted.mean(axis=1, keepdims=True) * balance) / np.sqrt(np.diff(edges))
 
-    weights = np.exp(shifted, out=shifted)
-    total = weights.sum(axis=1)
+    left = logits.copy() if plain else shifted.copy()  # float32 is searched twice as fast
     top_ids = np.empty((len(logits), min(TOP, width)), np.int32)
     for rank in range(top_ids.shape[1]):
-        top_ids[:, rank] = weights.argmax(axis=1)
-        weights[rows, top_ids[:, rank]] = 0.0
+        top_ids[:, rank] = left.argmax(axis=1)
+        left[rows, top_ids[:, rank]] = -np.inf
+    weights = np.exp(shifted, out=shifted)
+    top = weights[rows[:, None], top_ids].sum(axis=1)
+    weights[rows[:, None], top_ids] = 0.0
+    tail = weights.sum(axis=1)
     return {
         "top_ids": top_ids,
-        "top_logits": np.take_along_axis(logits, top_ids, axis=1),
-        "log_total": np.where(usable, np.log(total), np.nan),
-        "tail": (weights.sum(axis=1) / total).astype(np.float32),
+        "top_logits": logits[rows[:, None], top_ids],
+        "log_total": np.where(usable, np.log(top + tail), np.nan),
+        "tail": (tail / (top + tail)).astype(np.float32),
         "sketch": sketch.astype(np.float32),
-        "nonfinite": (width - np.isfinite(logits).sum(axis=1)).astype(np.int32),
+        "nonfinite": (np.zeros(len(logits)) if plain else (~np.isfinite(logits)).sum(axis=1)).astype(np.int32),
     }
 
 
@@ -179,9 +190,9 @@ def compare(reference: Array, reference_trace: Trace, logits: Array, trace: Trac
         kl[rows] = trace.log_total[rows] - log_total - weighted / np.exp(log_total)
         gap[rows] = np.diff(np.take_along_axis(error, reference_trace.top_ids[rows, :2], axis=1))[:, 0] ** 2
         error -= error.mean(axis=1, keepdims=True)
-        error *= error
-        peak[rows] = error.max(axis=1)
-        bands[rows] = np.add.reduceat(error, edges[:-1], axis=1) / np.diff(edges)
+        peak[rows] = np.maximum(error.max(axis=1), -error.min(axis=1)) ** 2
+        for band, (start, end) in enumerate(pairwise(edges)):
+            bands[rows, band] = np.einsum("ij,ij->i", error[:, start:end], error[:, start:end]) / (end - start)
     return _errors(reference_trace.usable & trace.usable, kl=kl, bands=bands, peak=peak, gap=gap)
 
 
@@ -215,14 +226,26 @@ def _errors(usable: Array, **columns: Array) -> Errors:
     return Errors(**{name: np.clip(values, 0.0, 1e30).astype(np.float32) for name, values in columns.items()})
 
 
-def _shift(logits: Array) -> tuple[Array, Array]:
-    """float64 logits whose largest is 0, and which rows are distributions. The others become all 0."""
-    largest = logits.max(axis=1, keepdims=True)
+def _shift(logits: Array) -> tuple[Array, Array, bool]:
+    """float64 logits whose largest is 0, and which rows are distributions. The others become all 0.
+
+    The flag says that no row needed that, nor raising to `DEPTH`.
+    """
+    largest = logits.max(axis=1, keepdims=True).astype(np.float64)
     usable = np.isfinite(largest[:, 0])
     shifted = logits.astype(np.float64)
     shifted -= np.where(usable[:, None], largest, 0.0)
-    shifted[~usable] = 0.0
-    return np.maximum(shifted, -DEPTH, out=shifted), usable
+    if not (plain := bool(usable.all() and logits.min() > largest.max() - DEPTH)):
+        shifted[~usable] = 0.0
+        np.maximum(shifted, -DEPTH, out=shifted)
+    return shifted, usable, plain
+
+
+@cache
+def _buckets(width: int) -> tuple[list[int], Array, Array]:
+    """The edges of a sketch's sums, the signs, and the sum of the signs in each."""
+    edges, signs = _edges(width, BUCKETS, narrow=width), fixed_signs(width)
+    return edges.tolist(), signs, np.add.reduceat(signs, edges[:-1])
 
 
 def _chunks(logits: Array) -> Iterator[slice]:

@@ -1,0 +1,160 @@
+"""The checks that only a server gets: its counts, its text, its cache and drafts, and what tokens alone can show."""
+
+from parity_lib.checks.rung import RungAnalysis
+from parity_lib.checks.verdicts import Check, Finding, count
+from parity_lib.evidence.records import Evidence
+from parity_lib.evidence.served import Drafts, Exchange, Planted, Served
+
+
+def check_server(evidence: Evidence, analyses: list[RungAnalysis]) -> list[Check]:
+    if (served := evidence.server) is None:
+        return []
+    findings = {
+        "token counts": _token_counts(served),
+        "prompt lengths": _prompt_lengths(evidence, served),
+        "stop tokens": _stops(served),
+        "replies": _replies(evidence, served),
+        "cache hits": _cache_hits(evidence, served),
+        "drafts": _drafts(evidence, served),
+        "tokens alone": _power(served, analyses[0]),
+    }
+    return [Check(name, *finding) for name, finding in findings.items() if finding]
+
+
+def _token_counts(served: Served) -> Finding | None:
+    wrong = {case: pair for case, pair in served.counts.items() if pair[0] != pair[1]}
+    total = count(len(served.counts), "case")
+    if not wrong:
+        return (
+            ("equivalent", f"it shows no token ids, and counts as many as the reference in {total}")
+            if served.counts
+            else None
+        )
+    case, (expected, found) = min(wrong.items(), key=lambda entry: entry[1])
+    return "different", (
+        f"it counts other tokens than the reference in the text or chat of {len(wrong)} of {total}: {found:,} for "
+        f'{expected:,} in "{case}"{_likely(list(wrong.values()))}'
+    )
+
+
+def _prompt_lengths(evidence: Evidence, served: Served) -> Finding | None:
+    """Some servers leave the tokens that they reused out of the count."""
+    counted = [(each, each.counted) for each in served.exchanges if each.counted is not None]
+    wrong = [(each, found) for each, found in counted if each.sent not in (found, found + (each.cached or 0))]
+    if not wrong:
+        longest = max((each.sent for each, _ in counted), default=0)
+        reason = f"in {count(len(counted), 'request')} it counted the tokens that were sent, up to {longest:,}"
+        return ("equivalent", reason) if counted else None
+    worst, found = max(wrong, key=lambda pair: abs(pair[0].sent - pair[1]))
+    return "different", (
+        f"in {len(wrong):,} of {count(len(counted), 'request')} it ran another prompt than was sent: {found:,} tokens "
+        f'for {worst.sent:,} in case "{evidence.inputs.cases[worst.case].id}"'
+        f"{_likely([(each.sent, found) for each, found in wrong])}"
+    )
+
+
+def _likely(pairs: list[tuple[int, int]]) -> str:
+    """What a pattern of counts that are wrong points to."""
+    if all(found == sent + 1 for sent, found in pairs):
+        return "; one token too many is what a second BOS gives"
+    if all(found < sent for sent, found in pairs) and any(found < sent - 2 for sent, found in pairs):
+        return f"; it seems to cut prompts, here from {min(sent for sent, _ in pairs):,} tokens on"
+    return ""
+
+
+def _stops(served: Served) -> Finding | None:
+    stops = served.probe.unheeded_stops
+    return ("different", f"made to generate the reference's stop tokens {stops}, it went on") if stops else None
+
+
+def _replies(evidence: Evidence, served: Served) -> Finding | None:
+    faults = {
+        "hold a log-probability that is NaN or infinite": [each for each in served.exchanges if each.nonfinite],
+        "hold a text that is not that of their token ids": [each for each in served.exchanges if each.garbled],
+    }
+    for what, found in faults.items():
+        if found:
+            case = evidence.inputs.cases[found[0].case].id
+            return "different", f'{len(found):,} of its replies {what}, first in case "{case}"'
+    return None
+
+
+def reused(served: Served) -> list[Exchange]:
+    """The warm requests that took most of their prompt from its cache."""
+    return [
+        each for each in served.exchanges if each.mode == "warm" and each.sent / 4 < (each.cached or 0) <= each.sent
+    ]
+
+
+def _cache_hits(evidence: Evidence, served: Served) -> Finding | None:
+    warm, hits = [each for each in served.exchanges if each.mode == "warm"], reused(served)
+    if hits:
+        tokens = count(sum(each.cached or 0 for each in hits), "token")
+        return "equivalent", f"by its own count, {len(hits)} of {count(len(warm), 'warm request')} reused {tokens}"
+    if evidence.parameters.get("caching"):
+        return "inconclusive", f"{no_hits(served)}; switch its prefix cache on, or add a longer case"
+    return None
+
+
+def no_hits(served: Served) -> str:
+    if all(each.cached is None for each in served.exchanges):
+        return "it does not count the tokens that it reuses"
+    return "no warm request reused a quarter of its prompt"
+
+
+def total_drafts(served: Served, mode: str | None = None) -> Drafts:
+    found = [each.drafts for each in served.exchanges if each.drafts and mode in (None, each.mode)]
+    places = range(max((len(each.by_position) for each in found), default=0))
+    return Drafts(
+        drafted=sum(each.drafted for each in found),
+        accepted=sum(each.accepted for each in found),
+        cycles=sum(each.cycles or 0 for each in found) or None,
+        by_position=[sum(sum(each.by_position[place : place + 1]) for each in found) for place in places],
+    )
+
+
+def _drafts(evidence: Evidence, served: Served) -> Finding | None:
+    alone, given = total_drafts(served, "alone"), evidence.parameters
+    if not total_drafts(served).drafted:
+        reason = "its counters show no draft, so nothing says that it speculated; start it with a drafter"
+        return ("inconclusive", reason) if given.get("draft") or given.get("speculative") else None
+    drafts = f"its {count(alone.drafted, 'draft')} for single requests"
+    if not alone.accepted:
+        return "inconclusive", f"none of {drafts} was accepted; use a closer drafter, or more tokens"
+    if alone.accepted >= alone.drafted:
+        return "inconclusive", f"all of {drafts} were accepted, so no rewind was tested; raise max_tokens"
+    reason = f"by its own counters it kept {alone.accepted:,} of {drafts}, or {alone.accepted / alone.drafted:.0%}"
+    for mode, words in (("batch", "concurrently"), ("sampled", "when sampling")):
+        if any(each.mode == mode for each in served.exchanges):
+            found = total_drafts(served, mode)
+            reason += f"; {found.accepted:,} of {found.drafted:,} {words}"
+    return "equivalent", reason
+
+
+def defects_of(planted: Planted, analysis: RungAnalysis) -> dict[str, int]:
+    """In each pass, the tokens of the faulty model that would have been defects."""
+    tables = {str(mode): table for mode, table in analysis.positions.items()}
+    labels = {mode: analysis.ties.label(behind, tables[mode]) for mode, behind in planted.behind.items()}
+    return {mode: int((each == "defect").sum()) for mode, each in labels.items()}
+
+
+def _power(served: Served, analysis: RungAnalysis) -> Finding | None:
+    """Tokens that agree show nothing unless a fault would have changed them, in every pass that has no numbers."""
+    passes = {str(block.mode): analysis.names[block.mode] for block in analysis.rung.blocks if block.rests_on_tokens}
+    if not passes:
+        return None
+    needed, missed = analysis.thresholds.planted_defects, ""
+    reason = "no fault could be planted in this reference, so nothing says what its tokens would have shown"
+    for planted in served.planted:
+        defects = {mode: defects_of(planted, analysis).get(mode, 0) for mode in passes}
+        weakest = min(defects, key=defects.__getitem__)
+        fault = f"a model that {planted.claim} ({planted.name})"
+        if defects[weakest] >= needed:
+            found = ", ".join(f"{number} in {passes[mode]}" for mode, number in defects.items())
+            return "equivalent", f"these tokens would have caught {fault}, by its defects: {found}{missed}"
+        missed = f"; they could have missed {fault}"
+        reason = (
+            f"in {passes[weakest]}, {fault} would have made {count(defects[weakest], 'defect')}, and a pass needs "
+            f"{needed}; raise max_tokens or add cases"
+        )
+    return "inconclusive", reason

@@ -1,0 +1,76 @@
+"""What a server's verdict rests on, what is wrong with its log-probabilities, and what was not checked."""
+
+from parity_lib.checks.rung import RungAnalysis
+from parity_lib.checks.server import no_hits, reused, total_drafts
+from parity_lib.checks.verdicts import count, figure
+from parity_lib.evidence.records import Evidence
+from parity_lib.evidence.served import Flaw, Served
+
+FLAWS: dict[Flaw, str] = {
+    "placeholder": "it gave a placeholder, such as 0.0 with no alternatives",
+    "impossible": "its probabilities add up to more than 1",
+    "contradiction": "the token that it chose greedily does not have the first log-probability of its own list",
+    "misnamed": "with alternatives asked for, it reported another token's id and log-probability",
+}
+
+
+def basis(served: Served, analysis: RungAnalysis) -> str:
+    """The strongest evidence that it really gave."""
+    blocks, top = analysis.rung.blocks, f"its top {served.probe.alternatives} log-probabilities"
+    steps = [block for block in blocks if block.mode not in ("forward", "sampled")]
+    if any(block.rests_on_tokens for block in steps):
+        inferred = any(item.inferred for block in steps for item in block.items)
+        decoding = "its text alone, split into tokens again" if inferred else "its tokens alone"
+        decoding = f"mostly {decoding}" if any(block.listed for block in steps) else decoding
+    else:
+        decoding = top if all(block.error is not None for block in steps) else "the log-probability of each token"
+    if (forward := analysis.rung.block("forward")) is None or forward.listed is None:
+        return f"{decoding} when decoding"
+    how = "" if served.probe.scores_prompt else ", each asked for as a one-token completion"
+    decoding = "the same" if decoding == top else decoding
+    positions = count(int(forward.listed.told.sum()), "position")
+    return f"{top} at {positions} of the prompts{how}, and {decoding} when decoding"
+
+
+def server_notes(evidence: Evidence, served: Served, analysis: RungAnalysis) -> list[str]:
+    probe, rung = served.probe, analysis.rung
+    notes = [f"The evidence is {basis(served, analysis)}."]
+    notes += [
+        f"A fault of its logprobs, not of the model: at {served.flaws[flaw]:,} of "
+        f"{count(served.positions, 'position')}, {words}. Those numbers were not used; the tokens were still judged."
+        for flaw, words in FLAWS.items()
+        if flaw in served.flaws
+    ]
+    ignored = [name for name, honoured in probe.honours.items() if not honoured]
+    cold = [each for each in served.exchanges if each.mode == "alone"]
+    stale = sum(each.sent > 1 and (each.cached or 0) >= each.sent - 1 for each in cold)
+    speculated, sampled = total_drafts(served).drafted > 0, analysis.sample
+    strays = any(check.verdict == "different" for check in analysis.checks)
+    mixed = rung.precision != rung.asked and rung.outputs == "float32"
+    found = {
+        f"dtype is float32, but its logits for one prompt differ by {figure(probe.disagreement or 0)} nats with the "
+        "way that it is read, which float32 does not explain. So it was judged in float16. For float32 throughout, "
+        "start llama.cpp on a float32 file with -ctk f32 -ctv f32 -fa off.": mixed,
+        "llama.cpp keeps its cache in float16 unless it is started with -ctk f32 -ctv f32 -fa off. If this one was "
+        "not, set dtype to float16.": served.kind == "llama.cpp" and rung.precision == "float32" and strays,
+        f"It rounds log-probabilities to {served.decimals} decimals, and the floor allows for it.": served.decimals,
+        f"It takes {', '.join(ignored)} without complaint, and in a probe that had no effect.": ignored,
+        "It shows no token ids, so a tokenizer or chat template that gives as many tokens, but others, could hide.": (
+            served.counts
+        ),
+        "Its tokenizer was not checked: it shows neither token ids nor their count.": (
+            evidence.mismatches is None and not served.counts
+        ),
+        f"The longest prompt had {max(each.sent for each in served.exchanges):,} tokens, so a cut or a fault beyond "
+        "that would not show. Set cross to try a longer one.": True,
+        f"Its cache was not shown to be in use: {no_hits(served)}.": not reused(served),
+        f"Its cache already held {stale} of the {count(len(cold), 'prompt')} that were meant to be cold.": stale,
+        "It has one slot, so concurrent requests waited for each other, and no batch was checked.": probe.slots == 1,
+        "Concurrent requests were not checked: only one case is decoded.": "batch" not in analysis.positions,
+        "Speculation was not checked as such: its counters show no drafts.": not speculated,
+        "Sampling was not checked: temperature is 0.": not evidence.parameters.get("temperature"),
+        "Its drafter is not known, so a lean toward any but prompt lookup could hide. Name its draft model in draft.": (
+            speculated and sampled and not sampled.knows_drafter and evidence.parameters.get("draft") != "lookup"
+        ),
+    }
+    return notes + [note for note, applies in found.items() if applies]

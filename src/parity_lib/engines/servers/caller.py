@@ -1,0 +1,142 @@
+"""Send a server the prompts of items, and keep what can be believed of its answers."""
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from parity_lib.engines.items import item_of
+from parity_lib.engines.servers.dialects import Ask, Dialect
+from parity_lib.engines.servers.replies import Reply, Step
+from parity_lib.engines.servers.vetting import Row, Vetted, nonfinite, vet, vet_step
+from parity_lib.engines.servers.words import Words
+from parity_lib.errors import ParityError
+from parity_lib.evidence.inputs import Inputs
+from parity_lib.evidence.records import Item, Mode
+from parity_lib.evidence.served import Exchange, Flaw, Probe
+from parity_lib.sampling import Generation, Sampling
+
+ONE_TOKEN = Sampling(max_tokens=1)
+
+
+class Caller:
+    def __init__(self, server: Dialect, probe: Probe, words: Words, inputs: Inputs) -> None:
+        self.server, self.probe, self.words, self.inputs = server, probe, words, inputs
+        self.exchanges: list[Exchange] = []
+        self.flaws: Counter[Flaw] = Counter()
+        self.positions = 0
+        self.other_stops: set[int] = set()
+
+    def prompt(self, case: int, ids: list[int]) -> list[int] | str | None:
+        """What makes the server run these ids. None where it takes text alone, and no text is sure to give them."""
+        if self.probe.takes_ids:
+            return ids
+        return None if self.inputs.cases[case].id in self.inputs.disputed else self.words.as_prompt(ids)
+
+    def decode(self, mode: Mode, asked: Sequence[Item], sampling: Sampling, cold: bool) -> list[tuple[Item, list[Row]]]:
+        """Greedily and all at once. An answer of which no token can be read is left out."""
+        width = self.probe.alternatives if self.probe.logprobs else None
+        twice = bool(width) and self.server.misnames
+        asks = [self._ask(item, Ask("", sampling, 0 if twice else width, cold)) for item in asked]
+        replies = self.server.send(asks)
+        wider = self.server.send([replace(ask, alternatives=width) for ask in asks]) if twice else []
+        found = []
+        for row, (item, reply) in enumerate(zip(asked, replies, strict=True)):
+            vetted = vet(reply, item.prompt(self.inputs), asks[row].alternatives, self.words)
+            if wider:
+                self._add_alternatives(vetted, reply, wider[row])
+            self.flaws += vetted.flaws
+            self.positions += len(vetted.tokens) * self.probe.logprobs
+            item = self._item(mode, item, row, reply, vetted, sampling)
+            rows = [*vetted.rows[: len(item.tokens)], Row()][: len(item.targets)]
+            found += [(item, rows)] if rows else []
+        return found
+
+    def generate(self, cases: list[Item], sampling: Sampling, paths: list[Path]) -> list[Item]:
+        """Sample. Only the tokens are kept: a server may give log-probabilities from after its filters."""
+        naming = None if self.server.lists_ids else int(bool(self.probe.alternatives) and not self.server.misnames)
+        asks = [
+            self._ask(
+                item, Ask("", replace(sampling, seed=sampling.seed + row), naming if self.probe.logprobs else None)
+            )
+            for row, item in enumerate(cases)
+        ]
+        items = []
+        for row, (item, reply) in enumerate(zip(cases, self.server.send(asks), strict=True)):
+            vetted = vet(reply, item.prompt(self.inputs), None, self.words)
+            if vetted.inferred and reply.text:
+                raise UnreadableError
+            items.append(self._item("sampled", item, row, reply, replace(vetted, inferred=False), sampling))
+        return items
+
+    def score(self, case: int, places: Sequence[int]) -> dict[int, Row]:
+        """By position: all of a case where the server scores prompts, and otherwise these, a request for each."""
+        ids, width = self.inputs.cases[case].ids, self.probe.alternatives
+        rows: dict[int, Row] = {}
+        for place in [len(ids) - 1] if self.probe.scores_prompt else places:
+            if (prompt := self.prompt(case, ids[: place + 1])) is None:
+                continue
+            (reply,) = self.server.send([Ask(prompt, ONE_TOKEN, width, not rows, self.probe.scores_prompt)])
+            self._keep("forward", case, place + 1, reply)
+            if len(reply.prompt_steps) == place:
+                start = self.inputs.cases[case].start
+                rows |= {at: self._row(step, None) for at, step in enumerate(reply.prompt_steps) if at >= start}
+            step = reply.steps[0] if reply.steps else Step()
+            rows[place] = self._row(step, None if self.server.misnames else self.words.identify(step.token))
+        return rows
+
+    def _ask(self, item: Item, like: Ask) -> Ask:
+        prompt = self.prompt(item.case, item.prompt(self.inputs))
+        assert prompt is not None
+        return replace(like, prompt=prompt)
+
+    def _row(self, step: Step, token: int | None) -> Row:
+        row, flaw = vet_step(step, token, self.probe.alternatives, self.words)
+        self.flaws.update([flaw] if flaw else [])
+        self.positions += 1
+        return self._checked(row)
+
+    def _checked(self, row: Row) -> Row:
+        if any(not -1 <= token < self.inputs.width for token, _ in row.alternatives):
+            raise ParityError(
+                f"the vocabularies do not match: the server lists a token outside 0 to {self.inputs.width - 1}; "
+                "set model to the one that it serves"
+            )
+        return row
+
+    def _add_alternatives(self, vetted: Vetted, plain: Reply, wide: Reply) -> None:
+        """They come from a second run, which holds as far as it surely chose the same tokens."""
+        for token, row, step in zip(vetted.tokens, vetted.rows, wide.steps, strict=False):
+            found, flaw = vet_step(step, None, self.probe.alternatives, self.words)
+            row.alternatives, own = found.alternatives, dict(found.alternatives).get(token, math.nan)
+            row.chosen = own if math.isnan(row.chosen) else row.chosen
+            if wide.text != plain.text and not all(value < own for name, value in row.alternatives if name != token):
+                break
+            if flaw or self.words.identify(step.token) != token:
+                vetted.flaws[flaw or "misnamed"] += 1
+
+    def _item(self, mode: Mode, asked: Item, row: int, reply: Reply, vetted: Vetted, sampling: Sampling) -> Item:
+        self._keep(mode, asked.case, len(asked.prompt(self.inputs)), reply).garbled = vetted.garbled
+        for each in vetted.rows:
+            self._checked(each)
+        item = item_of(asked, row, Generation(vetted.tokens), sampling, self.inputs)
+        if vetted.inferred:  # a text may split into more or fewer tokens than it was made of
+            generated = reply.generated or sampling.max_tokens
+            ended = (reply.stopped or generated < sampling.max_tokens) and not vetted.partial
+            ending = "silent" if ended and item.ending == "silent" else "complete"
+            item.inferred, item.ending = True, "overrun" if generated > sampling.max_tokens else ending  # type: ignore[assignment]
+        elif item.ending == "silent" and self.words.ends & set(item.tokens[-1:]):
+            self.other_stops.add(item.tokens[-1])
+            item.ending = "complete"
+        return item
+
+    def _keep(self, mode: Mode, case: int, sent: int, reply: Reply) -> Exchange:
+        counts: dict[str, Any] = {"counted": reply.prompt_tokens, "cached": reply.cached, "drafts": reply.drafts}
+        self.exchanges.append(Exchange(mode=mode, case=case, sent=sent, nonfinite=nonfinite(reply), **counts))
+        return self.exchanges[-1]
+
+
+class UnreadableError(Exception):
+    """A sampled text does not say which tokens were drawn: a sampler also splits words as no tokenizer would."""

@@ -1,0 +1,119 @@
+"""Settle which tokens a reply holds, and which of its log-probabilities can be believed."""
+
+import math
+import re
+from collections import Counter
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from parity_lib.engines.servers.replies import Reply, Step
+from parity_lib.engines.servers.words import BROKEN, Words
+from parity_lib.evidence.served import Flaw, Listed
+from parity_lib.evidence.trace import DEPTH
+from parity_lib.sampling import shared_length
+
+SLACK = 0.3
+"""In nats: how far the total may pass 1. A normaliser in bfloat16 is rounded by up to a quarter."""
+SAME = 1e-4
+"""Two statements of one log-probability agree within this."""
+
+
+@dataclass
+class Row:
+    """What is believed of one position."""
+
+    chosen: float = math.nan
+    alternatives: list[tuple[int, float]] = field(default_factory=list)
+    """The likeliest first; -1 for a token whose text could be that of several."""
+
+
+@dataclass
+class Vetted:
+    tokens: list[int]
+    rows: list[Row]
+    inferred: bool
+    """Its tokens were read from its text."""
+    garbled: bool
+    flaws: Counter[Flaw]
+    partial: bool
+    """Its text has a broken character, at which the tokens that were read from it end."""
+
+
+def vet(reply: Reply, prompt: list[int], width: int | None, words: Words) -> Vetted:
+    """`width` is how many alternatives were asked for, and None if no number is wanted."""
+    named = [words.identify(step.token) for step in reply.steps]
+    known = [token for token in named if token is not None]
+    flaws: Counter[Flaw] = Counter()
+    inferred = reply.ids is None and not (known and known == named and _spell(known, reply, prompt, words))
+    if reply.ids is not None:
+        tokens, usable = reply.ids, len(reply.steps) if len(reply.steps) == len(reply.ids) else 0
+    elif inferred:
+        tokens = words.split(reply.text, prompt)
+        usable = shared_length(tokens, [-1 if token is None else token for token in named])
+    else:
+        tokens, usable = known, len(known)
+    rows = [Row() for _ in tokens]
+    for place, step in enumerate(reply.steps[:usable] if width is not None else []):
+        rows[place], flaw = vet_step(step, tokens[place], width or 0, words)
+        flaws.update([flaw] if flaw else [])
+    garbled = reply.ids is not None and not _spell(tokens, reply, prompt, words)
+    return Vetted(tokens, rows, inferred, garbled, flaws, partial=BROKEN in reply.text)
+
+
+def nonfinite(reply: Reply) -> int:
+    return sum(not value < math.inf for step in reply.steps + reply.prompt_steps for value in _values(step))
+
+
+def _values(step: Step) -> list[float]:
+    return [value for value in (step.logprob, *(value for _, value in step.alternatives)) if value is not None]
+
+
+def _spell(tokens: list[int], reply: Reply, prompt: list[int], words: Words) -> bool:
+    """Servers differ in spaces, in parts of characters and in which added tokens they show."""
+    counted = reply.ids is not None or reply.generated == len(tokens)
+    if counted and words.added & set(tokens[:-1]):
+        return True
+    spelt = {words.decode(tokens, prompt), words.decode(tokens[: len(tokens) - reply.stopped], prompt)}
+    loose = r"[^!-~]" if counted else r"^\s+"
+    if counted and words.added & set(tokens[-1:]):
+        return re.sub(loose, "", reply.text).startswith(re.sub(loose, "", words.decode(tokens[:-1], prompt)))
+    return re.sub(loose, "", reply.text) in {re.sub(loose, "", text) for text in spelt}
+
+
+def vet_step(step: Step, token: int | None, width: int, words: Words) -> tuple[Row, Flaw | None]:
+    """`token` is the one that was chosen greedily there, or None in a prompt."""
+    values = _values(step)
+    listed = [(words.identify(name), value) for name, value in step.alternatives if value is not None]
+    listed = sorted((pair for pair in listed if -DEPTH < pair[1] < math.inf), key=lambda pair: -pair[1])[:width]
+    if not values or not all(value < math.inf for value in values):
+        return Row(), None
+    if max(values) > SLACK or sum(math.exp(value) for _, value in listed) > math.exp(SLACK):
+        return Row(), "impossible"
+    if len(listed) < 2 and step.logprob in (0.0, None):  # with no alternatives to ask for, 0.0 may be the truth
+        return Row(), "placeholder" if width else None
+    row = Row(alternatives=[(-1 if name is None else name, value) for name, value in listed])
+    if token is None:
+        return row, None
+    if step.logprob is None or step.logprob <= -DEPTH:
+        return Row(), "placeholder"
+    if words.identify(step.token) not in (token, None):
+        return Row(), "misnamed"
+    own = [value for name, value in listed if name == token]
+    if listed and any(abs(value - step.logprob) > SAME for value in (*own, listed[0][1])):
+        return Row(), "contradiction"
+    row.chosen = step.logprob
+    return row, None
+
+
+def as_listed(rows: list[Row], width: int) -> Listed | None:
+    """None where no row has a number. Alternatives are kept if most rows that have numbers have them."""
+    numbered = [row for row in rows if row.alternatives or not math.isnan(row.chosen)]
+    if 2 * sum(sum(token >= 0 for token, _ in row.alternatives) > 1 for row in numbered) <= len(numbered):
+        width = 0
+    ids, logprobs = np.full((len(rows), width), -1, np.int32), np.full((len(rows), width), np.nan, np.float32)
+    for place, row in enumerate(rows):
+        for rank, pair in enumerate(row.alternatives[:width]):
+            ids[place, rank], logprobs[place, rank] = pair
+    listed = Listed(ids=ids, logprobs=logprobs, chosen=np.array([row.chosen for row in rows], np.float32))
+    return listed if listed.told.any() else None

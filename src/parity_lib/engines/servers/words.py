@@ -1,0 +1,90 @@
+"""The reference's tokenizer, for what passes to and from a server as text. It stays in the session's process."""
+
+import re
+from collections import defaultdict
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+
+from parity_lib.engines.base import Runner
+from parity_lib.engines.checkpoint import Checkpoint
+from parity_lib.engines.servers.replies import Name
+from parity_lib.engines.session import Session
+from parity_lib.engines.tokens import load_tokenizer
+
+BROKEN = "\ufffd"
+END = re.compile(r"end_?of_?(text|turn)|\beo[stm]|im_end|</s>", re.IGNORECASE)
+"""llama.cpp stops at every token with such a name, whatever the checkpoint says."""
+
+
+class Words:
+    def __init__(self, session: Session, checkpoint: Checkpoint) -> None:
+        self.session = session
+        added, self.has_template = session.apply(_attach, checkpoint)
+        self.added: set[int] = set(added.values())
+        self.ends = {token for text, token in added.items() if END.search(text)}
+
+    def encode(self, text: str) -> list[int]:
+        return self.session.apply(_encode, text)
+
+    def decode(self, ids: Sequence[int], before: Sequence[int] = ()) -> str:
+        """The text that these tokens add, without the special ones."""
+        return self.session.apply(_added_text, list(before[-4:]), list(ids))
+
+    def as_prompt(self, ids: Sequence[int]) -> str | None:
+        """A text that the tokenizer turns into exactly these ids, if there is one."""
+        return self.session.apply(_as_prompt, list(ids))
+
+    def split(self, text: str, before: Sequence[int]) -> list[int]:
+        """The likeliest tokens of a generated text, as far as it has whole characters."""
+        return self.session.apply(_split, list(before[-4:]), text.partition(BROKEN)[0])
+
+    def identify(self, name: Name | None) -> int | None:
+        return self._by_text.get(name) if isinstance(name, str) else name
+
+    @cached_property
+    def _by_text(self) -> dict[str, int]:
+        return self.session.apply(_unique_texts)
+
+
+def _attach(runner: Runner, checkpoint: Checkpoint) -> tuple[dict[str, int], bool]:
+    runner.tokenizer = tokenizer = load_tokenizer(checkpoint)
+    return dict(tokenizer.get_added_vocab()), bool(tokenizer.chat_template)
+
+
+def _encode(runner: Runner, text: str) -> list[int]:
+    return runner.tokenizer.encode(text)
+
+
+def _text(tokenizer: Any, ids: list[int], skip: bool = False) -> str:
+    return tokenizer.decode(ids, skip_special_tokens=skip, clean_up_tokenization_spaces=False)
+
+
+def _added_text(runner: Runner, before: list[int], ids: list[int]) -> str:
+    start, whole = (_text(runner.tokenizer, each, skip=True) for each in (before, before + ids))
+    return whole.removeprefix(start) if whole.startswith(start) else _text(runner.tokenizer, ids, skip=True)
+
+
+def _as_prompt(runner: Runner, ids: list[int]) -> str | None:
+    texts = (_text(runner.tokenizer, ids[start:]) for start in (0, 1))  # the tokenizer may add the first itself
+    return next((text for text in texts if text and runner.tokenizer.encode(text) == ids), None)
+
+
+def _split(runner: Runner, before: list[int], text: str) -> list[int]:
+    """A SentencePiece tokenizer puts a space before a text, so this one is read after a line break."""
+    tokenizer = runner.tokenizer
+    lead, whole, alone = (tokenizer.encode(each, add_special_tokens=False) for each in ("\n", f"\n{text}", text))
+    if _added_text(runner, before, alone) != text and whole[: len(lead)] == lead:
+        return whole[len(lead) :]
+    return alone
+
+
+def _unique_texts(runner: Runner) -> dict[str, int]:
+    """Each token by the text that it adds and, where that names no other, by its entry in the vocabulary."""
+    tokenizer, found = runner.tokenizer, defaultdict(list)
+    vocabulary, lead = tokenizer.get_vocab(), tokenizer.encode("a", add_special_tokens=False)
+    start = len(_text(tokenizer, lead))
+    for token in vocabulary.values():
+        found[_text(tokenizer, [*lead, token])[start:]].append(token)
+    entries = {entry: token for entry, token in vocabulary.items() if entry not in found}
+    return entries | {text: ids[0] for text, ids in found.items() if len(ids) == 1 and text and BROKEN not in text}

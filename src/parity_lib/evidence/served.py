@@ -1,0 +1,127 @@
+"""What is kept of a server: what it was found to offer, its counts for each request, and the numbers that it listed."""
+
+from dataclasses import replace
+from typing import TYPE_CHECKING, Literal
+
+import numpy as np
+from pydantic import BaseModel, ConfigDict
+
+from parity_lib.arrays import Array
+from parity_lib.evidence.inputs import Inputs
+from parity_lib.evidence.trace import Columns, Span
+
+if TYPE_CHECKING:
+    from parity_lib.evidence.records import Block, Section
+
+Flaw = Literal["placeholder", "impossible", "contradiction", "misnamed"]
+"""What can be wrong with a token's log-probabilities, whatever the model computed."""
+UNSTATED = "not stated"
+PHASES = ("first token", "each later token")
+LOADS = ("warm", "concurrent")
+"""A server's timings are named "phase, load", and their `stock` is a cold request alone."""
+
+
+class Listed(Columns):
+    """A row for each position. What the server left out, or what cannot be trusted, is -1 or NaN."""
+
+    ids: np.ndarray
+    """Its likeliest tokens, the likeliest first."""
+    logprobs: np.ndarray
+    chosen: np.ndarray
+    """The log-probability of the token that it generated."""
+
+    @property
+    def known(self) -> Array:
+        return (self.ids >= 0) & np.isfinite(self.logprobs)
+
+    @property
+    def told(self) -> Array:
+        """The rows whose numbers are judged."""
+        return self.known.sum(axis=1) > 1 if self.ids.shape[1] else np.isfinite(self.chosen)
+
+
+class Drafts(BaseModel):
+    """By the server's own counters."""
+
+    drafted: int = 0
+    accepted: int = 0
+    cycles: int | None = None
+    by_position: list[int] = []
+    """The cycles in which the first draft was accepted, in which the second was too, and so on."""
+
+
+class Exchange(BaseModel):
+    """One request, and what the server counted for it. None: it does not say."""
+
+    mode: str
+    case: int
+    sent: int
+    """The tokens of the prompt."""
+    counted: int | None = None
+    cached: int | None = None
+    drafts: Drafts | None = None
+    """Where the counters are the whole server's, the first of several concurrent requests has them all."""
+    nonfinite: int = 0
+    """Its log-probabilities that are NaN or plus infinity."""
+    garbled: bool = False
+    """Its text is not that of its token ids."""
+
+
+class Probe(BaseModel):
+    """What a few trial requests showed."""
+
+    alternatives: int = 0
+    """The most tokens that it lists at a position."""
+    logprobs: bool = False
+    takes_ids: bool = False
+    scores_prompt: bool = False
+    tokenizes: bool = False
+    forces_cold: bool = False
+    """Whether a request can bypass its cache."""
+    slots: int | None = None
+    context: int | None = None
+    honours: dict[str, bool] = {}
+    """For each parameter that was tried, whether it had its effect."""
+    unheeded_stops: list[int] = []
+    """The reference's stop tokens after which it went on."""
+    disagreement: float | None = None
+    """In nats, between its own logits for a prompt read at once and read a token at a time."""
+
+
+class Planted(BaseModel):
+    """A fault that was planted in the reference, to see whether tokens alone would have shown it."""
+
+    model_config = ConfigDict(arbitrary_types_allowed=True)
+
+    name: str
+    claim: str
+    behind: dict[str, np.ndarray]
+    """For each pass and step, how far the reference puts the faulty model's choice behind its own."""
+
+
+class Served(BaseModel):
+    kind: str
+    probe: Probe
+    exchanges: list[Exchange] = []
+    flaws: dict[Flaw, int] = {}
+    """How many positions had each."""
+    positions: int = 0
+    """How many were asked for their log-probabilities."""
+    decimals: int | None = None
+    """To how many it rounds its log-probabilities, if it does."""
+    counts: dict[str, tuple[int, int]] = {}
+    """Where it does not show its token ids: the reference's count and its own, for the text or chat of each case."""
+    hidden: list[int] = []
+    """Where tokens were read from its text: those that it may leave out of a text."""
+    outputs: str = ""
+    """The fingerprint of all tokens and numbers from the requests that ran one at a time."""
+    planted: list[Planted] = []
+
+
+def spans_of(section: "Section | Block", inputs: Inputs) -> list[Span]:
+    """The span of each item, with the tokens that a server listed in its rows."""
+    spans = [item.span(inputs, section.mode) for item in section.items]
+    if section.listed is None:
+        return spans
+    parts = np.split(section.listed.ids, np.cumsum([len(inputs.positions(span)) for span in spans])[:-1])
+    return [replace(span, listed=tuple(map(tuple, ids.tolist()))) for span, ids in zip(spans, parts, strict=True)]
