@@ -14,7 +14,6 @@ from parity_lib.checks.server import total_drafts
 from parity_lib.checks.verdicts import count, figure
 from parity_lib.evidence.records import Block, Mode, Recording
 from parity_lib.evidence.served import LOADS, PHASES, Drafts
-from parity_lib.report.figures import nothing
 from parity_lib.report.pages import Table
 from parity_lib.report.speculation import MOST_CASES
 from parity_lib.report.speculation import _short as short_name
@@ -30,7 +29,7 @@ FLOOR_BINS = 12
 def probes(recording: Recording) -> Table:
     """What the trial requests showed."""
     if recording.server is None:
-        return nothing(NO_SERVER)
+        return Table(pd.DataFrame(), NO_SERVER)
     probe = recording.server.probe
     top = f"the top {probe.alternatives}" if probe.alternatives else "the chosen token's" if probe.logprobs else "none"
     found = {
@@ -50,7 +49,7 @@ def deltas(result: Result) -> Plot | Table:
     """The error at each position for which the server gave numbers."""
     tables = {mode: table for rung in result.rungs[:1] for mode, table in rung.positions.items() if "told" in table}
     if not tables:
-        return nothing("The server gave no log-probabilities, so there is no error to measure.")
+        return Table(pd.DataFrame(), "The server gave no log-probabilities, so there is no error to measure.")
     rung, metric = result.rungs[0], "logits" if any("logits" in table for table in tables.values()) else "logprob"
     told = pd.concat([table[table["told"]].assign(mode=mode) for mode, table in tables.items() if metric in table])
     error, floor = np.sqrt(told[metric]), np.sqrt(told[f"{metric}_floor"])
@@ -81,7 +80,7 @@ def agreement(result: Result) -> Table:
     """The server against itself: the same prompt warm, or among others, and cold and alone."""
     rung = result.rungs[0].rung if result.rungs else None
     if rung is None or (cold := rung.block("alone")) is None:
-        return nothing("Nothing was decoded.")
+        return Table(pd.DataFrame(), "Nothing was decoded.")
     first, rows = _by_case(cold), []
     for block in filter(None, [rung.block("warm"), rung.block("batch")]):
         pairs = [(answer, first[case]) for case, answer in _by_case(block).items() if case in first]
@@ -115,7 +114,7 @@ def acceptance(result: Result) -> Plot | Table:
     """By pass or, where the server counts that, by the draft's position in its block; and by case."""
     served = result.evidence.server
     if served is None or not (total := total_drafts(served)).drafted:
-        return nothing("The server's counters show no drafts.")
+        return Table(pd.DataFrame(), "The server's counters show no drafts.")
     cases = result.evidence.inputs.cases
     by_case = [(short_name(cases[each.case].id), each.drafts) for each in served.exchanges if each.mode == "alone"]
     groups: dict[str, Sequence[tuple[str, Drafts | None]]] = {
@@ -157,7 +156,7 @@ def latency(result: Result) -> Plot | Table:
             times[phase, load] = timing.candidate
     turns = [(*key, 1000 * seconds) for key, values in times.items() for seconds in values]
     if result.evidence.server is None or not turns:
-        return nothing("Latency was not measured: that needs a live server that streams.")
+        return Table(pd.DataFrame(), "Latency was not measured: that needs a live server that streams.")
     table = pd.DataFrame(turns, columns=["phase", "load", "milliseconds"])
     phases = dict(list(table.groupby("phase", sort=False)))
     cold = table[table["load"] == "cold"].groupby("phase", sort=False)["milliseconds"].median()
