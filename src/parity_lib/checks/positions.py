@@ -137,7 +137,9 @@ def after_doubtful_splits(evidence: Evidence, block: Block, table: pd.DataFrame)
         item, word = block.items[fork.item], evidence.words.get(fork.expected, "")
         rest = "".join(item.pieces[fork.step :])
         fits = rest.lstrip().startswith(word.lstrip()) if word.strip() else bool(word) and rest.startswith(word)
-        unseen = fork.expected in evidence.server.hidden or ("\ufffd" in word and not rest[:2].isascii())
+        begun, part, _ = word.partition("\ufffd")  # a token may hold part of a character
+        unseen = bool(part) and (not rest[len(begun) :][:1].isascii() or (item.broken and begun.startswith(rest)))
+        unseen |= fork.expected in evidence.server.hidden
         doubtful[fork.Index] = item.inferred and (fits or unseen)
     return pd.Series(doubtful).groupby(table["item"]).cummax().to_numpy()
 

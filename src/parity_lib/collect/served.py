@@ -157,7 +157,7 @@ class _Visit:
             answer for case in track(unseen, "server: the rest") for answer in self._decode("alone", [Item(case=case)])
         ]
         if not alone:
-            raise ParityError("the server generated no token that could be read, or no case could be sent to it")
+            raise ParityError("the server takes text alone, and no case has a text that is sure to give its ids")
         passes: dict[Mode, Answers] = {"forward": scored, "alone": alone, "warm": warm}
         return [section for mode, answers in passes.items() if (section := self._section(mode, answers))]
 

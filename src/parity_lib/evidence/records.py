@@ -62,6 +62,8 @@ class Item(BaseModel):
     """A token that was added to the stop tokens."""
     inferred: bool = False
     """A server gave its text, and the tokens are those that the tokenizer makes of that."""
+    broken: bool = False
+    """That text went on with part of a character, which names no token."""
 
     @property
     def key(self) -> int:

@@ -11,7 +11,7 @@ from parity_lib.engines.items import item_of
 from parity_lib.engines.servers.dialects import Ask, Dialect
 from parity_lib.engines.servers.replies import Reply, Step
 from parity_lib.engines.servers.vetting import Row, Vetted, nonfinite, vet, vet_step
-from parity_lib.engines.servers.words import Words
+from parity_lib.engines.servers.words import BROKEN, Words
 from parity_lib.errors import ParityError
 from parity_lib.evidence.inputs import Inputs
 from parity_lib.evidence.records import Item, Mode
@@ -36,7 +36,7 @@ class Caller:
         return None if self.inputs.cases[case].id in self.inputs.disputed else self.words.as_prompt(ids)
 
     def decode(self, mode: Mode, asked: Sequence[Item], sampling: Sampling, cold: bool) -> list[tuple[Item, list[Row]]]:
-        """Greedily and all at once. An answer of which no token can be read is left out."""
+        """Greedily and all at once."""
         width = self.probe.alternatives if self.probe.logprobs else None
         twice = bool(width) and self.server.misnames
         asks = [self._ask(item, Ask("", sampling, 0 if twice else width, cold)) for item in asked]
@@ -50,8 +50,7 @@ class Caller:
             self.flaws += vetted.flaws
             self.positions += len(vetted.tokens) * self.probe.logprobs
             item = self._item(mode, item, row, reply, vetted, sampling)
-            rows = [*vetted.rows[: len(item.tokens)], Row()][: len(item.targets)]
-            found += [(item, rows)] if rows else []
+            found.append((item, [*vetted.rows[: len(item.tokens)], Row()][: len(item.targets)]))
         return found
 
     def generate(self, cases: list[Item], sampling: Sampling, paths: list[Path]) -> list[Item]:
@@ -123,10 +122,12 @@ class Caller:
             self._checked(each)
         item = item_of(asked, row, Generation(vetted.tokens), sampling, self.inputs)
         if vetted.inferred:  # a text may split into more or fewer tokens than it was made of
-            generated = reply.generated or sampling.max_tokens
-            ended = (reply.stopped or generated < sampling.max_tokens) and not vetted.partial
-            ending = "silent" if ended and item.ending == "silent" else "complete"
-            item.inferred, item.ending = True, "overrun" if generated > sampling.max_tokens else ending  # type: ignore[assignment]
+            item.inferred, item.broken = True, BROKEN in reply.text
+            excess = (reply.generated or sampling.max_tokens) - sampling.max_tokens
+            if excess > 0:
+                item.ending = "overrun" if item.tokens else item.ending
+            elif item.ending == "overrun" or (item.tokens and not (reply.stopped or excess or item.broken)):
+                item.ending = "complete"
         elif item.ending == "silent" and self.words.ends & set(item.tokens[-1:]):
             self.other_stops.add(item.tokens[-1])
             item.ending = "complete"

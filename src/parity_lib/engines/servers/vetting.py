@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from parity_lib.engines.servers.replies import Reply, Step
-from parity_lib.engines.servers.words import BROKEN, Words
+from parity_lib.engines.servers.words import Words
 from parity_lib.evidence.served import Flaw, Listed
 from parity_lib.evidence.trace import DEPTH
 from parity_lib.sampling import shared_length
@@ -36,8 +36,6 @@ class Vetted:
     """Its tokens were read from its text."""
     garbled: bool
     flaws: Counter[Flaw]
-    partial: bool
-    """Its text has a broken character, at which the tokens that were read from it end."""
 
 
 def vet(reply: Reply, prompt: list[int], width: int | None, words: Words) -> Vetted:
@@ -58,7 +56,7 @@ def vet(reply: Reply, prompt: list[int], width: int | None, words: Words) -> Vet
         rows[place], flaw = vet_step(step, tokens[place], width or 0, words)
         flaws.update([flaw] if flaw else [])
     garbled = reply.ids is not None and not _spell(tokens, reply, prompt, words)
-    return Vetted(tokens, rows, inferred, garbled, flaws, partial=BROKEN in reply.text)
+    return Vetted(tokens, rows, inferred, garbled, flaws)
 
 
 def nonfinite(reply: Reply) -> int:
