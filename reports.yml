@@ -25,6 +25,19 @@ runs:
 
   - notebook: grammar
 
+  - notebook: server
+    prepare:
+      - python examples/to_gguf.py HuggingFaceTB/SmolLM2-135M-Instruct build/smol-135m-f32.gguf
+      - llama-quantize build/smol-135m-f32.gguf build/smol-135m-q4.gguf Q4_0
+    serve: >-
+      llama-server -m build/smol-135m-f32.gguf -ctk f32 -ctv f32 -fa off -c 2048 -t 1 --offline --no-webui
+      --spec-type draft-simple -md build/smol-135m-q4.gguf --spec-draft-n-max 3 --spec-draft-p-min 0
+      --host 127.0.0.1 --port {port}
+    parameters:
+      candidate: http://127.0.0.1:{port}
+      dtype: float32
+      speculative: true
+
   - notebook: compare
     parameters:
       evidence: outputs/laya/evidence/laya.json

@@ -39,7 +39,9 @@ def build_parser() -> argparse.ArgumentParser:
     run.set_defaults(command=_run)
 
     record = commands.add_parser("record", help="record one engine, to be judged elsewhere", allow_abbrev=False)
-    record.add_argument("engine", metavar="ENGINE", help="torch, mlx, mtplx, tilelang, laya, or file.py:function")
+    record.add_argument(
+        "engine", metavar="ENGINE", help="torch, mlx, mtplx, tilelang, laya, file.py:function, or a server's URL"
+    )
     record.add_argument("--model", required=True, help="a hub name or a folder")
     record.add_argument("--out", required=True, metavar="DIR", help="the recording's folder")
     for name in RECORD_OPTIONS[:-1]:
@@ -54,7 +56,7 @@ def build_parser() -> argparse.ArgumentParser:
         action="append",
         default=[],
         metavar=("KEY", "VALUE"),
-        help="any of the above by name, or a parameter of sampling, speculation or caching",
+        help="any of the above by name, or a parameter of sampling, speculation, caching or a server",
     )
     record.set_defaults(command=_record)
 
@@ -113,9 +115,10 @@ def _record(options: argparse.Namespace) -> int:
     from parity_lib.api import record_to
     from parity_lib.collect.record import RECORDED
     from parity_lib.settings import refuse_unknown
+    from parity_lib.settings.server import ServerSettings
 
     flags = {name: getattr(options, name) for name in RECORD_OPTIONS}
-    refuse_unknown(dict(options.parameters), flags | dict.fromkeys(RECORDED))
+    refuse_unknown(dict(options.parameters), flags | dict.fromkeys([*RECORDED, *ServerSettings.model_fields]))
     given = dict(options.parameters) | {name: value for name, value in flags.items() if value is not None}
     recording = record_to(options.out, candidate=options.engine, model=options.model, **given)
     print("\n".join([repr(recording), *recording.notes, f"recording: {options.out}"]))
