@@ -6,6 +6,7 @@ from parity_lib.api import conclude
 from parity_lib.checks.judge import judge
 from parity_lib.checks.result import Result
 from parity_lib.collect.conversion import inspect_checkpoint, measure_checkpoint, reload_checkpoint
+from parity_lib.collect.diagnosis import diagnose
 from parity_lib.collect.prepare import choose_workload, tokenize
 from parity_lib.collect.subject import Subject, prepare_checkpoint
 from parity_lib.evidence.records import Evidence
@@ -34,7 +35,8 @@ def prove(**parameters: Any) -> Result:
         subject = prepare_checkpoint(settings)
         evidence = measure_checkpoint(subject, inspect_checkpoint(subject), workload, inputs)
         reload_checkpoint(subject, evidence, workload)
-        settle_proof(subject, judge(evidence))
-        return evidence
+        result = diagnose(judge(evidence), subject.settings)
+        settle_proof(subject, result)
+        return result.evidence
 
     return conclude(Settings(**{"candidate": "mlx", "workload": "quick", "max_tokens": 8} | parameters), gather)

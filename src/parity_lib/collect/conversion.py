@@ -2,6 +2,7 @@
 
 import os
 from dataclasses import replace
+from typing import Any
 
 from parity_lib.checks.conversion import tensors_that
 from parity_lib.checks.judge import judge
@@ -22,9 +23,10 @@ from parity_lib.evidence.inputs import Inputs
 from parity_lib.evidence.records import Block, Evidence, Recording, Section, Side
 from parity_lib.fingerprints import environment, fingerprint_code, fingerprint_value
 from parity_lib.privacy import public_name, scrub
+from parity_lib.serving.runtimes import temporary_server
 from parity_lib.workloads import Workload
 
-CONTEXT_STEP = 1024
+ONE_BY_ONE = "the requests that were sent one at a time"
 
 
 def inspect_checkpoint(subject: Subject) -> Conversion:
@@ -49,7 +51,7 @@ def measure_checkpoint(subject: Subject, conversion: Conversion, workload: Workl
         conversion.failure = scrub(str(error))
     else:
         evidence = measure(recording, inputs, subject.settings)
-    evidence.parameters["candidate_model"] = subject.given.public()["candidate_model"]
+    evidence.parameters["candidate_model"] = public_name(subject.name)
     evidence.conversion = conversion
     return evidence
 
@@ -57,21 +59,28 @@ def measure_checkpoint(subject: Subject, conversion: Conversion, workload: Workl
 def _record(subject: Subject, workload: Workload, inputs: Inputs) -> Recording:
     if subject.runtime not in RUNTIMES:
         return record(workload, inputs, subject.settings)
-    raise ParityError("not yet")
+    given = subject.given
+    options: dict[str, Any] = {"mtp": subject.mtp, "context": given.max_model_len, "tuning": subject.tuning}
+    options["trust_remote_code"] = given.trust_remote_code
+    with temporary_server(subject.runtime, subject.weights, given.dtype, **options) as url:
+        recording = record(workload, inputs, given.model_copy(update={"candidate": url, "candidate_model": None}))
+    recording.side.model = public_name(subject.name)
+    recording.side.fingerprints["files"] = fingerprint_value(subject.pins.digests)
+    return recording
 
 
 def _without_outputs(subject: Subject, inputs: Inputs) -> Evidence:
-    def side(engine: str, model: str, weights: str) -> Side:
-        fingerprints = {"weights": weights, "code": fingerprint_code()}
+    def side(engine: str, model: str, **fingerprints: str) -> Side:
+        fingerprints["code"] = fingerprint_code()
         model, device = public_name(model), "not run"
         return Side(engine=engine, model=model, device=device, fingerprints=fingerprints, environment=environment())
 
     settings, source = subject.given, subject.source
-    weights = subject.pins.digests[subject.gguf] if subject.gguf else subject.checkpoint.fingerprint()
+    weights = fingerprint_value(subject.pins.digests) if subject.gguf else subject.checkpoint.fingerprint()
     return Evidence(
         parameters=settings.public(),
-        reference=side(parse_engine(settings.reference).name, source.name, source.fingerprint()),
-        candidate=side(subject.runtime, subject.name, weights),
+        reference=side(parse_engine(settings.reference).name, source.name, weights=source.fingerprint()),
+        candidate=side(subject.runtime, subject.name, weights=weights),
         inputs=inputs,
         mismatches=None,
         rungs=[],
@@ -93,7 +102,11 @@ def reload_checkpoint(subject: Subject, evidence: Evidence, workload: Workload) 
 
 
 def _relaunch(subject: Subject, evidence: Evidence, workload: Workload) -> Reload:
-    raise ParityError("not yet")
+    first, second = evidence.server, _record(subject, workload, evidence.inputs).server
+    assert first is not None and second is not None
+    lists = [block.listed for block in evidence.rungs[0].blocks if block.mode in ("forward", "alone", "warm")]
+    tokens = sum(int(listed.told.sum()) for listed in lists if listed is not None)
+    return Reload(first={ONE_BY_ONE: first.outputs}, second={ONE_BY_ONE: second.outputs}, tokens=tokens)
 
 
 def _reload(subject: Subject, evidence: Evidence, _workload: Workload) -> Reload:

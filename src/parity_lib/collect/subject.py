@@ -15,7 +15,7 @@ from parity_lib.serving import variables
 from parity_lib.serving.builds import installed_build
 from parity_lib.serving.files import Pins, differences, require_self_contained
 from parity_lib.serving.proving import claim_records
-from parity_lib.serving.runtimes import require_runtime
+from parity_lib.serving.runtimes import LOOPBACK, require_runtime
 from parity_lib.settings import Settings
 
 EXPORTS = "checkpoints"
@@ -95,7 +95,7 @@ def _runtime(settings: Settings) -> str:
     runtime = parse_engine(settings.candidate).name
     if not isinstance(settings.candidate, str) or runtime not in variables.FAMILIES:
         raise ParityError(f'a proof is for a runtime, and "{runtime}" is none; {suggest(runtime, variables.FAMILIES)}')
-    if settings.export and settings.candidate_model:
+    if settings.export and settings.candidate_model not in (None, settings.export):
         raise ParityError('"export" makes a checkpoint, and "candidate_model" names one that exists; drop one of them')
     if runtime == "llama.cpp" and not settings.candidate_model:
         raise ParityError(
@@ -106,6 +106,8 @@ def _runtime(settings: Settings) -> str:
         raise ParityError("a proof covers plain decoding, or the checkpoint's own MTP head; draft is mtp or nothing")
     if settings.draft and runtime == "mlx":
         raise ParityError("mlx-lm drops the MTP head when it loads a model, so it cannot run with MTP on; drop draft")
+    if runtime in RUNTIMES:  # what a URL would be refused for is refused before anything is exported or launched
+        Settings(**dict(settings) | {"candidate": f"http://{LOOPBACK}", "candidate_model": None})
     if settings.max_model_len and runtime not in RUNTIMES:
         raise ParityError(f'"max_model_len" is for a server that is launched, and {runtime} is run directly; drop it')
     require_runtime(runtime)

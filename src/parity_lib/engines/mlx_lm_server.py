@@ -20,12 +20,15 @@ def main() -> None:
     parser.add_argument("--dtype", choices=PRECISIONS, required=True)
     parser.add_argument("--name", required=True)
     parser.add_argument("--max-model-len", type=int)
+    parser.add_argument("--cpu", action="store_true")
     options, sys.argv[1:] = parser.parse_known_args()
     prefer_openblas()
     import mlx.core as mx
     from mlx_lm import server
 
-    from parity_lib.engines.mlx_engine import cast
+    from parity_lib.engines.mlx_engine import cast, use_device
+
+    use_device("cpu" if options.cpu else "auto")
 
     class OneModel(server.ModelProvider):
         loaded = False
@@ -52,11 +55,22 @@ def main() -> None:
 
         def _tokenize(self, tokenizer: Any, request: Any, arguments: Any) -> Any:
             parts = super()._tokenize(tokenizer, request, arguments)
+            if not parts[0]:
+                raise ValueError("the prompt is empty")
             if limit := options.max_model_len:
                 if len(parts[0]) >= limit:
                     raise ValueError(f"the prompt has {len(parts[0])} tokens, and the context holds {limit}")
                 arguments.max_tokens = min(arguments.max_tokens, limit - len(parts[0]))
             return parts
+
+    class Prompts(server.LRUPromptCache):
+        def fetch_nearest_cache(self, model: Any, tokens: list[int]) -> Any:
+            """A prompt that is cached whole would leave nothing to run, and that ends mlx-lm's generating thread."""
+            cache, rest = super().fetch_nearest_cache(model, tokens)
+            if rest or not tokens:
+                return cache, rest
+            cache, rest = super().fetch_nearest_cache(model, tokens[:-1]) if len(tokens) > 1 else (None, [])
+            return cache, rest + tokens[-1:]
 
     def list_the_model(handler: Any) -> None:
         model = {"id": options.name, "object": "model", "created": handler.created}
@@ -64,7 +78,7 @@ def main() -> None:
         handler.end_headers()
         handler.wfile.write(json.dumps({"object": "list", "data": [model]}).encode())
 
-    server.ModelProvider, server.ResponseGenerator = OneModel, Generator
+    server.ModelProvider, server.ResponseGenerator, server.LRUPromptCache = OneModel, Generator, Prompts
     server.APIHandler.handle_models_request = list_the_model
     server.main()
 

@@ -19,7 +19,7 @@ TEXTS = {
     "spaces at both ends": "  two before, two after  ",
     "capitals and accents": "I'LL say: École, e\u0301cole, STRASSE, Straße, ﬁn, Ⅸ",
     "other scripts": "你好，世界。こんにちは Привет مرحبا नमस्ते 🙂👍🏽",
-    "a long text": " ".join(f"Line {line} of a text that goes on." for line in range(4000)),
+    "a long text": " ".join(f"Line {line} of a text that goes on." for line in range(1500)),
 }
 SYSTEM, USER = {"role": "system", "content": "Be brief."}, {"role": "user", "content": " What is 1 + 1?\n"}
 ASSISTANT = {"role": "assistant", "content": "2."}

@@ -101,6 +101,7 @@ def grant(pins: Pins, result: Result, tuning: dict[str, str], gguf: str | None) 
         runtime_environment={variables.MTP_MODE: str(int(mtp)), **tuning},
         runtime_sources=conversion.build,
         max_model_len=evidence.parameters.get("max_model_len"),
+        device=evidence.parameters["device"],
         verdict=result.verdict,
         sentence=result.sentence,
         workload=evidence.inputs.fingerprints["workload"],

@@ -83,6 +83,7 @@ class Proof(Record):
     runtime_environment: dict[str, str | int | float | bool] = {}
     runtime_sources: Any = None
     max_model_len: Any = None
+    device: Any = None
     verdict: Any = None
     sentence: Any = None
     workload: Any = None

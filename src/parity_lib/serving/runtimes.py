@@ -45,6 +45,8 @@ class Launch:
     context: int | None = None
     trust_remote_code: bool = False
     tuning: Mapping[str, str] = field(default_factory=dict)
+    on_cpu: bool = False
+    """For mlx. The others choose their device themselves."""
 
     @property
     def url(self) -> str:
@@ -85,7 +87,7 @@ def _mlx(launch: Launch) -> list[str]:
     if launch.mtp:
         raise ParityError("mlx-lm drops the MTP head when it loads a model, so it cannot run with MTP on")
     command = [sys.executable, "-P", "-m", "parity_lib.engines.mlx_lm_server", "--model", str(launch.model)]
-    command += ["--dtype", launch.dtype, f"--name={launch.name}"]
+    command += ["--dtype", launch.dtype, f"--name={launch.name}", *["--cpu"] * launch.on_cpu]
     command += ["--max-model-len", str(launch.context)] if launch.context else []
     return command + ["--trust-remote-code"] * launch.trust_remote_code
 

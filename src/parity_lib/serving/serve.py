@@ -104,6 +104,7 @@ def _here(claim: Claim, options: argparse.Namespace, cache: Path | None) -> int:
         options.max_model_len or context,
         options.trust_remote_code,
         tuning | ({"VLLM_CACHE_ROOT": str(cache)} if cache and claim.runtime == "vllm" else {}),
+        claim.proof.device == "cpu",
     )
     environment = launch.environment() | {name: os.environ[name] for name in variables.API_KEYS if name in os.environ}
     print(shlex.join(launch.command()), flush=True)
