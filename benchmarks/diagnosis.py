@@ -19,7 +19,7 @@ from parity_lib.checks.location import failing_stages
 from parity_lib.checks.signatures import fit, named
 from parity_lib.evidence.diagnosis import TENSORS
 from parity_lib.faults.layers import feed_forward, gemm_drops_its_tail
-from parity_lib.faults.registry import Fault, NotApplicableError, faults, suspects
+from parity_lib.faults.registry import Fault, faults, suspects
 from parity_lib.faults.site import Site, stock
 from parity_lib.settings import DEFAULT_MODEL
 
@@ -185,12 +185,8 @@ def names(options, model):
 
 def honest(options, model):
     options.alone, alarms = True, 0
-    for fault in chosen(options, {name: each for name, each in faults().items() if each.expected == "equivalent"}):
-        try:
-            with fault.planted(model):
-                pass
-        except NotApplicableError:
-            continue
+    plain = {name: each for name, each in faults().items() if each.expected == "equivalent" and not each.parameters}
+    for fault in (fault for fault in chosen(options, plain) if fault.applies(model)):
         result = run(options, fault)
         lineup = result.evidence.diagnosis and result.evidence.diagnosis.detection
         fits = [fit(lineup, trial) for trial in lineup.trials] if lineup else []

@@ -6,7 +6,7 @@ import numpy as np
 
 from parity_lib.checks.failures import Failure, failure_in, first_failure, first_mismatch
 from parity_lib.checks.location import failing_stages, first_tap, stage_name, stage_ratios
-from parity_lib.checks.rung import NAMES, RungAnalysis
+from parity_lib.checks.rung import RungAnalysis
 from parity_lib.checks.signatures import detected, fit, left_overall, named
 from parity_lib.checks.verdicts import Check, Verdict, count, figure, worst
 from parity_lib.evidence.diagnosis import TENSORS, Change, Diagnosis, Lineup, Location, Trial, Value
@@ -182,7 +182,7 @@ def _location(location: Location, thresholds: Thresholds) -> str:
 def _only_in(failure: Failure) -> Iterator[str]:
     analysis, mode = failure.analysis, failure.block.mode
     passed = {check.name for check in analysis.checks if check.verdict in ("identical", "equivalent")}
-    fine = [each for each in ("forward", "alone") if f"{NAMES[each]} ({analysis.precision})" in passed]
+    fine = [each for each in ("forward", "alone") if f"{analysis.names[each]} ({analysis.precision})" in passed]
     if mode == "batch" and "alone" in fine:
         yield "Only decoding in a batch differs, so look at padding, masks and the rows of the cache."
     elif mode == "warm" and fine:
@@ -194,7 +194,7 @@ def _only_in(failure: Failure) -> Iterator[str]:
 def _shortest(failure: Failure) -> str:
     case, analysis = failure.case, failure.analysis
     length = count(len(failure.item.span(analysis.evidence.inputs).ids), "token")
-    where = f"{NAMES[failure.block.mode]}, {analysis.precision}"
+    where = f"{analysis.names[failure.block.mode]}, {analysis.precision}"
     if not failure.proven:
         return f'No case fails alone. The furthest above its floor is "{case}" ({length}; {where}).'
     at = f", first at position {failure.position}" * (analysis.evidence.inputs.task in ("causal", "masked"))

@@ -64,7 +64,7 @@ def times_the_floor(analysis: RungAnalysis, block: Block) -> Array:
     """Each position's error. It is infinite where there is no number, and at least twice the limit at a defect."""
     table = analysis.positions[block.mode]
     ratios = [
-        np.sqrt(table[name] / np.maximum(table[f"{name}_floor"], table[f"{name}_floor"].median()))
+        np.sqrt(table[name] / np.maximum(table[f"{name}_floor"], table[f"{name}_floor"][block.told].median()))
         for name in METRICS
         if name in table
     ]
@@ -76,7 +76,7 @@ def times_the_floor(analysis: RungAnalysis, block: Block) -> Array:
 
 def _not_finite(table: pd.DataFrame, block: Block) -> Array:
     if block.candidate is None:
-        return np.zeros(len(table), bool)
+        return ~np.isfinite(table["reported"].to_numpy()) if "reported" in table else np.zeros(len(table), bool)
     return ((block.candidate.nonfinite > block.reference.nonfinite) | ~block.candidate.usable) & block.reference.usable
 
 
@@ -93,7 +93,7 @@ def first_failure(analyses: list[RungAnalysis], checks: list[Check]) -> Failure 
     different = {check.name.replace("answers", NAMES["forward"]) for check in checks if check.verdict == "different"}
     for analysis in sorted(analyses, key=lambda each: each.precision != "float32"):
         for block in analysis.rung.blocks:
-            if block.mode not in DRAWN and f"{NAMES[block.mode]} ({analysis.precision})" in different:
+            if block.mode not in DRAWN and f"{analysis.names[block.mode]} ({analysis.precision})" in different:
                 return failure_in(analysis, block)
     return None
 

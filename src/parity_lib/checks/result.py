@@ -67,7 +67,7 @@ class Result:
 
     def _stack(self, tables: str) -> pd.DataFrame:
         parts = [
-            table.assign(precision=rung.precision, path=NAMES[mode])[["precision", "path", *table]]
+            table.assign(precision=rung.precision, path=rung.names[mode])[["precision", "path", *table]]
             for rung in self.rungs
             for mode, table in getattr(rung, tables).items()
             if len(table)
@@ -88,7 +88,7 @@ class Result:
                     chosen = block.candidate.top_ids[row, 0] if block.candidate else table.get("token", {}).get(row)
                     tokens = {"candidate": chosen, "reference": block.reference.top_ids[row, 0]}
                     rows.append(
-                        {"precision": rung.precision, "path": NAMES[block.mode], "times the floor": ratios[row]}
+                        {"precision": rung.precision, "path": rung.names[block.mode], "times the floor": ratios[row]}
                         | {
                             side: "" if token is None else words.get(token, f"<{token}>")
                             for side, token in tokens.items()

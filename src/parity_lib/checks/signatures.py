@@ -10,12 +10,13 @@ from parity_lib.evidence.diagnosis import Lineup, Trial
 from parity_lib.thresholds import Thresholds
 
 TOUCHED = 0.02
-"""A suspect touches a cell where its signature there is this share of its largest, both taken against the floor."""
+"""A suspect touches a stretch where its signature is this share of its largest, both taken against the floor."""
+MOST = 0.5
 
 
 @dataclass(frozen=True)
 class Fit:
-    """One trial, over the cells that its suspect touches: a fault that begins late is judged on late positions."""
+    """One trial, over what its suspect touches: a fault that begins late is judged on late positions."""
 
     trial: Trial
     error: float
@@ -25,7 +26,7 @@ class Fit:
     slope: float
     """How much of the signature the error holds: 1 for the very fault, 0 for none of it."""
     spread: float
-    """The slope's standard error, by the jackknife over cells."""
+    """The slope's standard error, by the jackknife."""
     freedom: float
     share: float
     """Of the squared error, what the signature accounts for at that slope."""
@@ -36,16 +37,18 @@ class Fit:
         return 1 - (self.left / self.error) ** 2 if self.error else 0.0
 
 
-def fit(lineup: Lineup, trial: Trial) -> Fit:
-    strength = trial.size / lineup.floor
-    cells = strength >= min(TOUCHED * strength.max(), 1.0)
-    size, along, floor = trial.size[cells], trial.along[cells], lineup.floor[cells].sum()
-    error, left = (float(np.sqrt(sums[cells].sum() / floor)) for sums in (lineup.error, trial.left))
-    if not size.sum() or not error:
-        return Fit(trial, error, left, 0.0, np.inf, 0.0, 0.0)
-    slope = float(along.sum() / size.sum())
-    share = slope * float(along.sum() / lineup.error[cells].sum())
-    return Fit(trial, error, left, slope, _spread(along, size), float(size.sum() ** 2 / (size**2).sum() - 1), share)
+def fit(lineup: Lineup, trial: Trial, singly: bool = False) -> Fit:
+    """Each stretch is one observation or, `singly`, each position."""
+    groups = np.arange(lineup.positions) if singly else lineup.stretches
+    columns = (trial.size, trial.along, trial.left, lineup.error, lineup.floor)
+    sums = np.array([np.bincount(groups, column) for column in columns])
+    strength = sums[0] / sums[-1]
+    size, along, left, error, floor = sums[:, strength >= min(TOUCHED * strength.max(), 1.0)]
+    ratios = float(np.sqrt(error.sum() / floor.sum())), float(np.sqrt(left.sum() / floor.sum()))
+    if not size.sum() or not error.sum():
+        return Fit(trial, *ratios, 0.0, np.inf, 0.0, 0.0)
+    slope, freedom = float(along.sum() / size.sum()), float(size.sum() ** 2 / (size**2).sum() - 1)
+    return Fit(trial, *ratios, slope, _spread(along, size), freedom, slope * float(along.sum() / error.sum()))
 
 
 def _spread(along: Array, size: Array) -> float:
@@ -56,26 +59,33 @@ def _spread(along: Array, size: Array) -> float:
 
 
 def left_overall(lineup: Lineup, trial: Trial) -> float:
-    """The error that remains over all cells, as a multiple of the floor."""
+    """The error that remains over all positions, as a multiple of the floor."""
     return float(np.sqrt(trial.left.sum() / lineup.floor.sum()))
 
 
 def detected(lineup: Lineup, thresholds: Thresholds) -> list[Fit]:
     """The signatures that the error is shown to hold, in a size that rounding does not give. The strongest first."""
 
-    def shown(each: Fit) -> bool:
-        if each.freedom < 1 or each.share < thresholds.signature_share:
+    def shown(each: Fit, share: float) -> bool:
+        if each.freedom < 1 or each.share < share:
             return False
         slope = abs(each.slope) if each.trial.either_way else each.slope
         by_chance = special.stdtrit(each.freedom, 1 - thresholds.signature_false_alarm / (2 * len(lineup.trials)))
         least = slope - special.stdtrit(each.freedom, thresholds.confidence) * each.spread
         return slope > by_chance * each.spread and least > thresholds.signature_slope
 
-    return sorted(filter(shown, (fit(lineup, trial) for trial in lineup.trials)), key=lambda each: -each.share)
+    found = []
+    for trial in lineup.trials:
+        each, share = fit(lineup, trial), thresholds.signature_share
+        if each.freedom < thresholds.fewest_cases - 1 and not shown(each, share):
+            # It touches too few stretches to count them. Positions are less independent, so it must account for more.
+            each, share = fit(lineup, trial, singly=True), MOST
+        found += [each] * bool(shown(each, share))
+    return sorted(found, key=lambda each: -each.share)
 
 
 def reproduces(lineup: Lineup, trial: Trial, thresholds: Thresholds, slack: float = 1.0) -> bool:
-    """Whether the reference, with this suspect, gives the candidate's outputs: where it acts, and over all cells."""
+    """Whether the reference, with this suspect, gives the candidate's outputs: where it acts, and everywhere."""
     precision, there = lineup.precision, fit(lineup, trial)
     overall = float(np.sqrt(lineup.error.sum() / lineup.floor.sum())), left_overall(lineup, trial)
     return there.explained >= thresholds.least_explained[precision] / slack and all(

@@ -112,7 +112,7 @@ class _Sides:
 def diagnose(result: Result, settings: Settings) -> Result:
     """The result with its causes if it is `different`, and with the check of signatures if it never ran in float32."""
     evidence = result.evidence
-    if not evidence.rungs and not evidence.mismatches:
+    if not (evidence.rungs or evidence.mismatches or evidence.conversion):
         return result
     if evidence.diagnosis is not None or settings.caching or settings.evidence is not None:
         return result
@@ -153,8 +153,8 @@ def detect(evidence: Evidence, settings: Settings, reference: Reference | None =
             raise ParityError("the candidate shows neither logits nor log-probabilities")
         sides.require_stock()
         with open_bench(sides.reference, sides.weights) as bench:
-            lineup = detection(bench, list(passages.values()), analysis)
-        if not lineup.trials or len(lineup.floor) < evidence.thresholds.fewest_cases:
+            lineup = detection(bench, passages.values(), analysis)
+        if not lineup.trials or lineup.stretches.max() + 1 < evidence.thresholds.fewest_cases:
             raise ParityError("the cases are too few" if lineup.trials else "no suspect applies to this model")
         diagnosis.detection = lineup
     sides.close()

@@ -6,7 +6,7 @@ import numpy as np
 
 from parity_lib.checks.failures import Failure, times_the_floor
 from parity_lib.checks.rung import RungAnalysis
-from parity_lib.checks.signatures import reproduces
+from parity_lib.checks.signatures import detected, reproduces
 from parity_lib.collect.search import Search, fit_value, smallest_step, too_loud
 from parity_lib.collect.signatures import CALL_TOKENS, Bench, Passage, Probe
 from parity_lib.engines.suspects import Suspect
@@ -38,20 +38,23 @@ def _yield(passage: Passage) -> float:
     return np.isfinite(passage.seen).any(axis=1).sum() / passage.cost
 
 
-def detection(bench: Bench, passages: Sequence[Passage], analysis: RungAnalysis) -> Lineup:
-    """The cases do not depend on the candidate's errors: a choice by them would bias the test, and miss the cache."""
-    affordable = [each for each in passages if each.cost <= 0.6 * DETECTOR_TOKENS] or [
-        min(passages, key=lambda each: each.cost)
-    ]
-    longest = max(affordable, key=lambda each: each.cost)
-    others = sorted((each for each in affordable if each is not longest), key=lambda each: -_yield(each))
-    chosen = _within([longest, *others], DETECTOR_TOKENS)
-    probe = Probe(bench, chosen, analysis.precision, analysis.limit)
-    quiet = Probe(bench, [min(chosen, key=lambda each: each.cost)], analysis.precision, analysis.limit)
+def _for_detection(passages: Iterable[Passage]) -> list[Passage]:
+    """A long one first. They do not depend on the errors: a choice by those would bias the test, and miss the cache."""
+    shortest, *longer = sorted(passages, key=lambda each: each.cost)
+    *others, longest = [shortest, *(each for each in longer if each.cost <= 0.6 * DETECTOR_TOKENS)]
+    return _within([longest, *sorted(others, key=lambda each: -_yield(each))], DETECTOR_TOKENS)
+
+
+def detection(bench: Bench, passages: Iterable[Passage], analysis: RungAnalysis) -> Lineup:
+    chosen = _for_detection(passages)
+    probe, *trial_runs = (
+        Probe(bench, some, analysis.precision, analysis.limit)
+        for some in (chosen, [min(chosen, key=lambda each: each.cost)], chosen[:1])
+    )
     trials = []
     for suspect in track([each for each in bench.suspects() if each.detects], "diagnosis: signatures"):
         for change in [smallest_step(suspect)] if suspect.step else map(suspect.at, suspect.values):
-            if not too_loud(quiet, [change]):  # the checks of the error's size would have seen it
+            if not any(too_loud(each, [change]) for each in trial_runs):  # the error's size would have shown it
                 trials.append(probe.trial([change], either_way=suspect.step is not None))
     return probe.lineup([trial for trial in trials if trial.size.any()])
 
@@ -78,23 +81,30 @@ class Inquiry:
     ) -> None:
         self.bench, self.diagnosis, self.analysis = bench, diagnosis, failure.analysis
         self.exact = self.analysis.precision == "float32"
-        ranked = [(passages[item], rows) for item, rows in by_strength(failure) if item in passages]
-        ranked = ranked or [(passage, 1.0) for passage in passages.values()]
-        needed = int(np.searchsorted(np.cumsum([rows for _, rows in ranked]), ENOUGH_ROWS[self.exact])) + 1
-        narrow = _within([passage for passage, _ in ranked[:needed]], min(NARROW_TOKENS, allowance // EVALUATIONS))
+        found = detected(diagnosis.detection, self.analysis.thresholds) if diagnosis.detection else []
+        self.leads = {each.trial.changes[0].suspect for each in found[:CONFIRMED]}
+        # A fault under the limit needs all the positions on which it was found, and only its likeliest suspects.
+        narrow = _for_detection(passages.values()) if found else self._telling(failure, passages, allowance)
         taken = {passage.item for passage in narrow}
         # Other lengths tell apart the suspects that agree on these, and cases that pass must stay as they are.
         others = sorted((each for each in passages.values() if each.item not in taken), key=lambda each: -_yield(each))
-        spare = sum(each.cost for each in narrow) + WIDE_TOKENS
-        self.narrow, self.wide = self._probe(narrow), self._probe(_within([*narrow, *others], spare))
+        self.narrow = self._probe(narrow)
+        self.wide = self.narrow if found else self._probe(_within([*narrow, *others], self.narrow.cost + WIDE_TOKENS))
         short = [each for each in others if each.cost < self.narrow.cost / 2 and each.item not in failure.items]
-        quiet = min(short, key=lambda each: abs(each.cost - 2 * CALL_TOKENS), default=None)
+        quiet = None
+        if short and not found and self.narrow.cost > LONG:
+            quiet = self._probe([min(short, key=lambda each: abs(each.cost - 2 * CALL_TOKENS))])
         hints = {name: theirs for name, (_, theirs) in diagnosis.settings.items()}
-        onset = failure.onset(narrow[0].item)
-        self.search = Search(
-            self.narrow, self._probe([quiet]) if quiet and self.narrow.cost > LONG else None, hints, onset, allowance
-        )
+        allowance *= 2 if found else 1  # the signatures that were found count as spent, and cost nothing again
+        self.search = Search(self.narrow, quiet, hints, failure.onset(narrow[0].item), allowance)
         self.suspects: dict[tuple[str, int | None], Suspect] = {}
+
+    def _telling(self, failure: Failure, passages: dict[int, Passage], allowance: int) -> list[Passage]:
+        """As few failing cases as hold enough failing positions."""
+        ranked = [(passages[item], rows) for item, rows in by_strength(failure) if item in passages]
+        ranked = ranked or [(passage, 1.0) for passage in passages.values()]
+        needed = int(np.searchsorted(np.cumsum([rows for _, rows in ranked]), ENOUGH_ROWS[self.exact])) + 1
+        return _within([passage for passage, _ in ranked[:needed]], min(NARROW_TOKENS, allowance // EVALUATIONS))
 
     def _probe(self, passages: Sequence[Passage]) -> Probe:
         return Probe(self.bench, passages, self.analysis.precision, self.analysis.limit)
@@ -110,14 +120,9 @@ class Inquiry:
         if not self._close(trials):
             trials += self._screen(layer)
         # Two faults at once, as when a loader drops a whole block of settings. 16 bits are too coarse for that search.
-        first = min(trials, key=lambda trial: trial.left.sum(), default=None)
-        if (
-            self.exact
-            and first
-            and not self._close(trials)
-            and first.left.sum() < np.square(self.narrow.error).sum() / 2
-        ):
-            trials += self._second(first, layer)
+        halved = [trial for trial in trials if trial.left.sum() < np.square(self.narrow.error).sum() / 2]
+        if self.exact and halved and not self._close(trials):
+            trials += self._second(min(halved, key=lambda trial: trial.left.sum()), layer)
         self.diagnosis.screening = self.narrow.lineup(trials)
         confirmed = [self._confirm(trial) for trial in self._close(trials, NEARLY)[:CONFIRMED]]
         self.diagnosis.confirmation = self.wide.lineup(confirmed) if confirmed else None
@@ -129,13 +134,13 @@ class Inquiry:
 
     def _listed(self, layer: int | None) -> list[Suspect]:
         """Those that a loaded setting points to come first."""
-        suspects = self.bench.suspects(layer)
+        suspects = [each for each in self.bench.suspects(layer) if each.change.suspect in self.leads or not self.leads]
         self.suspects |= {(each.change.suspect, layer): each for each in suspects}
         return sorted(suspects, key=lambda each: each.setting not in self.search.hints)
 
     def _screen(self, layer: int | None) -> list[Trial]:
         trials = self.search.round(self._listed(layer))
-        if layer is None or not self.exact:
+        if layer is None:
             return trials
         # A fault of every layer may stand out in one, as a norm's epsilon does where the values are smallest.
         best = {trial.changes[0].suspect for trial in sorted(trials, key=lambda trial: trial.left.sum())[:2]}

@@ -16,7 +16,7 @@ MOST_STEPS = 8
 LONGEST_STEP = math.log(8)
 FITTED = 3
 """How many suspects have their value fitted in one round."""
-PROMISING = 0.15
+PROMISING = 0.03
 """The share of the error that a signature must follow for its value to be worth fitting."""
 LOUD = 25.0
 """A signature whose square is this many times the error's and the floor's together is not in that error."""
@@ -46,10 +46,11 @@ def fit_value(probe: Probe, suspect: Suspect, values: Iterable[Value], fixed: Se
     def left(value: float) -> float:
         return float(np.square(probe.error - tried[value]).sum())
 
-    best, within = own, 0.0
+    best, latest, within = own, 0.0, 0.0
     for _ in range(MOST_STEPS):
         best = min(tried, key=left)
         near = min((value for value in tried if value != best), key=lambda value: abs(math.log(value / best)))
+        near = near if latest in (0, best) else latest  # a step that went too far has the answer behind it
         slope, rest = (tried[near] - tried[best]) / math.log(near / best), probe.error - tried[best]
         if not (steepness := np.square(slope).sum()):
             break
@@ -60,9 +61,11 @@ def fit_value(probe: Probe, suspect: Suspect, values: Iterable[Value], fixed: Se
             within = max(within, math.sqrt(probe.floor.sum() / steepness))
         value = roundest(best * math.exp(np.clip(step, -LONGEST_STEP, LONGEST_STEP)), min(within, 0.25))
         if value in tried:
-            best = value if value != own else best
+            best = value if value != own and abs(math.log(value / best)) <= 2 * within else best
             break
-        tried[value] = probe.signature([*fixed, suspect.at(value)])
+        tried[latest := value] = probe.signature([*fixed, suspect.at(value)])
+    else:
+        best = min(tried, key=left)
     if best == own:
         best = min((value for value in tried if value != own), key=left)
     return suspect.at(best, min(within, 1.0))

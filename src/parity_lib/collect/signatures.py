@@ -10,6 +10,7 @@ import pandas as pd
 from safetensors.numpy import load_file, save_file
 
 from parity_lib.arrays import Array
+from parity_lib.checks.positions import shown
 from parity_lib.collect import cache
 from parity_lib.collect.reference import Reference
 from parity_lib.engines.base import Weights
@@ -18,14 +19,14 @@ from parity_lib.engines.suspects import Suspect, list_suspects, read_outputs
 from parity_lib.evidence.diagnosis import TENSORS, Change, Lineup, Trial
 from parity_lib.evidence.inputs import Inputs
 from parity_lib.evidence.records import Block
-from parity_lib.evidence.trace import ANY_STOP, Span
+from parity_lib.evidence.trace import Span
 from parity_lib.faults.registry import added_suspects
 from parity_lib.fingerprints import fingerprint_code, fingerprint_value
 from parity_lib.precision import Precision
 
 CALL_TOKENS = 24
 """A call costs about as much as this many more tokens, since it reads every weight."""
-CELL = 16
+STRETCH = 16
 """Positions of one case that count as one observation."""
 OUTLIER = 4.0
 FEWEST_ROWS = 8
@@ -57,10 +58,10 @@ def alone(span: Span) -> Span:
 
 def passages_of(block: Block, table: pd.DataFrame, inputs: Inputs) -> dict[int, Passage]:
     """By item. `table` is the block's positions. An item that showed only tokens has none."""
-    if (shown := _shown(block, table)) is None:
+    if (numbers := _numbers(block, table)) is None:
         return {}
-    ids, seen, floor = shown
-    blank = table["excused"].to_numpy() | (table["token"].to_numpy() == ANY_STOP if "token" in table else False)
+    ids, seen, floor = numbers
+    blank = table["excused"].to_numpy() | ~shown(table)
     seen = np.where(blank[:, None] | ~np.isfinite(seen), np.nan, seen)
     found = {}
     for item, rows in table.groupby("item").indices.items():
@@ -71,8 +72,8 @@ def passages_of(block: Block, table: pd.DataFrame, inputs: Inputs) -> dict[int, 
     return found
 
 
-def _shown(block: Block, table: pd.DataFrame) -> tuple[Array | None, Array, Array] | None:
-    floor, listed = table["logits_floor"].to_numpy(), getattr(block, "listed", None)
+def _numbers(block: Block, table: pd.DataFrame) -> tuple[Array | None, Array, Array] | None:
+    floor, listed = table["logits_floor"].to_numpy(), block.listed
     if block.candidate is not None and block.candidate.sketch.shape[1]:
         if (
             block.stock is not None
@@ -146,11 +147,12 @@ class Probe:
         self.rows = self.valid.any(axis=1)
         floor, self.scale = np.concatenate([each.floor for each in passages]), np.ones((len(seen), 1))
         numbers = np.maximum(self.valid.sum(axis=1), 1)
-        weight = _weights(np.square(self._weighted(seen)).sum(axis=1) / numbers, floor, precision, limit) * self.rows
+        error, weight = np.square(self._weighted(seen)).sum(axis=1) / numbers, np.zeros(len(seen))
+        weight[self.rows] = _weights(error[self.rows], floor[self.rows], precision, limit)
         self.scale = np.sqrt(weight / numbers)[:, None]
         self.error, self.floor = self._weighted(seen), weight * floor
-        cells = [(index, position // CELL) for index, each in enumerate(passages) for position in each.positions]
-        self.cells = np.unique(np.array(cells)[self.rows], axis=0, return_inverse=True)[1].reshape(-1)
+        places = [(index, position // STRETCH) for index, each in enumerate(passages) for position in each.positions]
+        self.stretches = np.unique(np.array(places)[self.rows], axis=0, return_inverse=True)[1].reshape(-1)
 
     @property
     def cost(self) -> int:
@@ -175,7 +177,7 @@ class Probe:
         return self._weighted(self._outputs(changes))
 
     def _sums(self, values: Array) -> Array:
-        return np.bincount(self.cells, values.reshape(len(values), -1).sum(axis=1)[self.rows])
+        return values.reshape(len(values), -1).sum(axis=1)[self.rows].astype(np.float32)
 
     def trial(self, changes: Sequence[Change], either_way: bool = False) -> Trial:
         signature = self.signature(changes)
@@ -188,7 +190,7 @@ class Probe:
         return Lineup(
             precision=self.precision,
             cases=list(dict.fromkeys(each.case for each in self.passages)),
-            positions=int(self.rows.sum()),
+            stretches=self.stretches.astype(np.int32),
             error=self._sums(self.error**2),
             floor=self._sums(self.floor),
             trials=list(trials),

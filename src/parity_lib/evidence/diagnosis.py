@@ -29,7 +29,7 @@ class Change(BaseModel):
 class Trial(BaseModel):
     """The **signature** of some changes is what they do to the reference's outputs.
 
-    Each array has a weighted sum for each cell, which is a stretch of one case.
+    Each array has a weighted mean for each position.
     """
 
     model_config = ConfigDict(arbitrary_types_allowed=True)
@@ -52,11 +52,16 @@ class Lineup(BaseModel):
 
     precision: Precision
     cases: list[str]
-    positions: int
+    stretches: np.ndarray
+    """For each position, the number of its stretch: some neighbours in one case, which count as one observation."""
     error: np.ndarray
-    """For each cell, the weighted sum of the candidate's squared error."""
+    """The candidate's, squared and weighted."""
     floor: np.ndarray
     trials: list[Trial]
+
+    @property
+    def positions(self) -> int:
+        return len(self.floor)
 
 
 class Tap(BaseModel):

@@ -61,7 +61,7 @@ def local_rope_base(site: Site, base: float) -> None:
 
 @suspect(
     "divides its RoPE positions by {value}, a linear scaling that the reference does not have",
-    knob=Knob(lambda site: 1.0, lambda own: (2.0, 8.0), step=1.02),
+    knob=Knob(lambda site: 1.0, lambda own: (2.0, 4.0, 8.0), step=1.02),
 )
 def rope_scaling(site: Site, factor: float) -> None:
     change_positions(site, lambda positions: positions / factor)

@@ -11,7 +11,7 @@ from parity_lib.engines.spec import OPTIONS
 from parity_lib.evidence.records import Evidence
 from parity_lib.settings import SAMPLING, Settings
 
-ALWAYS = ("model", "candidate", "workload")
+ALWAYS = ("model", "candidate", "dtype", "workload")
 NOT_NEEDED = (*SAMPLING, "only", "diagnose")
 WIDTH = 100
 SPACE = "\0"
@@ -36,6 +36,8 @@ def reproduction(result: Result) -> str | None:
 def _cases(failure: Failure) -> list[str]:
     """A fault of a batch needs the other rows too."""
     inputs, case = failure.analysis.evidence.inputs, failure.item.case
+    if failure.analysis.evidence.server is not None and failure.block.mode in ("batch", "warm"):
+        return list(dict.fromkeys(inputs.cases[item.case].id for item in failure.block.items))
     decision = inputs.cases[case].decision
     groups = [decision.batch] if decision else batches(inputs, "batch") if failure.block.mode == "batch" else []
     return [inputs.cases[each].id for each in sorted(next((group for group in groups if case in group), [case]))]
@@ -45,7 +47,9 @@ def _lines(evidence: Evidence, changes: dict[str, Any], last: str) -> str:
     fields = Settings.model_fields
     given = {name: value for name, value in evidence.parameters.items() if name in fields and name not in NOT_NEEDED}
     sides = {"candidate": evidence.candidate, "reference": evidence.reference}
-    if getattr(evidence, "server", None) is None:  # in place of a recording, the engine that made it
+    if evidence.server is not None:
+        given["candidate"] = "http://HOST:PORT"
+    else:  # in place of a recording, the engine that made it
         given |= {role: side.engine for role, side in sides.items()}
         given |= (
             {"candidate_model": evidence.candidate.model}
@@ -58,7 +62,8 @@ def _lines(evidence: Evidence, changes: dict[str, Any], last: str) -> str:
     arguments = [f"{name}={_literal(value, name in sides)}".replace(" ", SPACE) for name, value in given.items()]
     wrapped = textwrap.wrap(", ".join(arguments), WIDTH, break_long_words=False, break_on_hyphens=False)
     body = "\n".join(f"    {line}" for line in wrapped).replace(SPACE, " ")
-    hint = "  # complete each path that begins with …" * ("…/" in body)
+    missing = ["each path that begins with …"] * ("…/" in body) + ["the address"] * (evidence.server is not None)
+    hint = f"  # complete {' and '.join(missing)}" * bool(missing)
     return f"import parity_lib as parity\n\nresult = parity.check({hint}\n{body},\n)\n{last}"
 
 

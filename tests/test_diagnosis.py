@@ -1,0 +1,215 @@
+"""A difference gets its place and, only where a suspect reproduces it, its name."""
+
+import functools
+import os
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import tiny
+import torch
+from conftest import noted, verdicts
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import parity_lib
+from parity_lib.checks.location import failing_stages
+from parity_lib.collect import diagnosis as steps
+from parity_lib.collect.search import roundest
+from parity_lib.faults import registry
+from parity_lib.faults.registry import Fault, faults
+from parity_lib.faults.site import stock
+from parity_lib.report import diagnosis as shown
+
+FAULTS = faults()
+FEW = ["proverb", "sql", "tide-63"]
+BASE = "The candidate uses RoPE base 10000 where the reference uses 100000."
+
+
+class Hidden:
+    """Logits as numpy, from a model that parity cannot see."""
+
+    def __init__(self, model):
+        self.logits = functools.partial(self.score, [model])
+
+    @staticmethod
+    @torch.no_grad()
+    def score(held, ids):
+        return held[0](torch.tensor([ids])).logits[0].float().numpy()
+
+
+def hidden(fault, value=None, float32=True):
+    def candidate(model, dtype):
+        if dtype == "float32" and not float32:
+            raise NotImplementedError
+        return Hidden(fault.candidate(value)(model, dtype))
+
+    return candidate
+
+
+@pytest.fixture(scope="module")
+def explain(check):
+    return functools.partial(check, dtype="float32", diagnose=True, max_tokens=3, only=FEW)
+
+
+def said(result):
+    return " ".join(result.causes)
+
+
+def layers_of(result):
+    return [stage - 1 for stage in failing_stages(result.evidence.diagnosis.location, result.evidence.thresholds)]
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "words"),
+    [
+        ("rope_base", 10_000.0, BASE),
+        ("rope_base", 37_500.0, "RoPE base 37500 where"),
+        ("attention_scale", 0.9871, "attention scores by 0.9871 times"),
+        ("window_added", 41, "window of 41 tokens"),
+    ],
+)
+def test_logits_alone_name_the_suspect_and_its_value(explain, name, value, words):
+    result = explain(hidden(FAULTS[name], value))
+    assert words in result.causes[0]
+    assert result.evidence.diagnosis.location is None and noted(result, "not traced to a layer")
+
+
+def test_two_faults_at_once(explain):
+    def both(site):
+        FAULTS["rope_base"].change(site, 10_000.0)
+        FAULTS["norm_epsilon"].change(site, 1e-6)
+
+    cause = explain(hidden(Fault("both", both))).causes[0]
+    assert "RoPE base 10000 where" in cause and "epsilon of 1e-06 where" in cause
+
+
+def test_a_resaved_checkpoint_under_mlx(explain, llama, tmp_path):
+    pytest.importorskip("mlx_lm")
+    from mlx_lm.utils import load_model
+
+    stock(llama, "float32").save_pretrained(tmp_path / "resaved")
+    config = tmp_path / "resaved" / "config.json"
+    config.write_text(config.read_text().replace('\n  "rope_theta"', '\n  "was"'))
+    result = explain(lambda model: load_model(config.parent)[0], out=tmp_path / "report")
+    assert result.causes[0].startswith(BASE)
+    assert "rope_theta = 10000 where the reference has 100000" in said(result)
+    assert "layer 0, in model.layers.0.self_attn" in said(result) and layers_of(result) == [0, 1, 2]
+    assert parity_lib.judge(parity_lib.load_evidence(tmp_path / "report")).causes == result.causes
+    assert "RoPE base 10000" in result._repr_html_()
+    assert "begins in layer 0" in repr(shown.layers(result)) and "rope base = 10000" in repr(shown.suspects(result))
+
+
+def test_a_near_neighbour_of_a_suspect_gets_its_layer_and_no_name(explain):
+    def most_heads_scaled(site):
+        site.attend(lambda call: call.but(query=torch.cat([call.query[:, :1], call.query[:, 1:] * 1.1], 1)))
+
+    result = explain(Fault("stranger", most_heads_scaled).candidate(layer=2))
+    assert result.causes[0].startswith("The difference begins in layer 2, in model.layers.2.self_attn")
+    assert "Cause unknown" in said(result) and "scale" not in said(result) and layers_of(result) == [2]
+
+
+def test_an_honest_rescaling_inside_a_layer_does_not_hide_a_later_fault(explain):
+    def both(site):
+        site.after(site.layers[0].mlp.up_proj, lambda output: output * 4)
+        site.after(site.layers[0].mlp.down_proj, lambda output: output / 4)
+        FAULTS["gemm_drops_its_tail"].change(site)
+
+    result = explain(Fault("both", both).candidate())
+    assert "tensor model.layers.1.mlp.down_proj.weight differs in 1,024 of" in result.causes[0]
+    assert "layer 1, in model.layers.1.mlp.down_proj" in said(result) and layers_of(result) == [1]
+
+
+def test_a_suspect_in_one_layer_of_an_encoder(explain, tmp_path):
+    result = explain(FAULTS["window"].candidate(layer=1), model=tiny.masked(tmp_path / "masked"))
+    assert "sliding window of 9 tokens where the reference has 8, in layer 1." in result.causes[0]
+
+
+def test_a_fault_of_batches_is_traced_and_reproduced(explain, llama, tmp_path, monkeypatch, capsys):
+    def later_rows(site):
+        def scaled(output):
+            return torch.cat([output[:1], output[1:] * 1.5])
+
+        site.after(site.layers[1].mlp, scaled)
+
+    monkeypatch.chdir(tmp_path)
+    candidate = Fault("later_rows", later_rows).candidate()
+    result = explain(candidate, model=str(Path(shutil.copytree(llama, "my model"))))
+    assert layers_of(result) == [1] and "Only decoding in a batch differs" in said(result)
+    names = {"later_rows": candidate}
+    exec(result.reproduction(), names)
+    assert verdicts(names["result"])["decoding in a batch (float32)"] == "different"
+    assert "times the floor" in capsys.readouterr().out
+
+
+def test_the_shortest_failing_case_is_reproduced_from_its_first_failing_position(explain, llama, monkeypatch):
+    monkeypatch.chdir(Path(llama).parent)
+    candidate = FAULTS["window_added"].candidate(40)
+    result = explain(candidate, only=[*FEW, "shell-65"], diagnose=False)
+    names = {"window_added": candidate}
+    exec(result.reproduction(), names)
+    again = names["result"]
+    assert again.verdict == "different" and [case.id for case in again.evidence.inputs.cases] == ["tide-63"]
+    assert "result.at('tide-63', 40)" in result.reproduction()
+    assert again.at("tide-63", 39)["times the floor"].max() < 6 < again.at("tide-63", 40)["times the floor"].min()
+
+
+def test_other_token_ids_are_the_cause(explain, llama_copy):
+    (llama_copy / "chat_template.jinja").write_text(f"<s>{tiny.TEMPLATE}")
+    result = explain("torch", candidate_model=llama_copy, only=["chat-one-word"])
+    assert result.causes[0].startswith("The candidate puts the token 0 before its input, which has it already.")
+
+
+def test_signatures_find_a_fault_under_the_limit_and_pass_an_honest_path(check):
+    faulty = hidden(FAULTS["attention_scale"], 1.035, float32=False)
+    unaided = check(faulty, diagnose=False)
+    assert unaided.verdict != "different" and noted(unaided, "Signatures were not checked")
+    found = check(faulty, diagnose=True)
+    assert {name for name, verdict in verdicts(found).items() if verdict == "different"} == {"signatures (bfloat16)"}
+    assert "found" in set(shown.signatures(found).frame["signature"])
+    honest = check(hidden(FAULTS["eager_attention"], float32=False), diagnose=True)
+    assert verdicts(honest)["signatures (bfloat16)"] == "equivalent" and honest.passed and not honest.causes
+
+
+def test_a_suspect_of_ones_own_is_one_function(explain, monkeypatch):
+    monkeypatch.setattr(registry, "_FAULTS", dict(registry._FAULTS))
+
+    @registry.suspect("negates its values")
+    def values_negated(site):
+        site.attend(lambda call: call.but(value=-call.value))
+
+    assert explain(hidden(values_negated)).causes[0].startswith("The candidate negates its values.")
+
+
+def test_a_diagnosis_that_fails_leaves_the_verdict_and_a_note(explain, monkeypatch):
+    loads = []
+
+    def only_once(model):
+        assert not loads, "loaded twice"
+        loads.append(model)
+        return FAULTS["rope_base"].candidate()(model, "float32")
+
+    result = explain(only_once)
+    assert result.causes[0].startswith(BASE) and noted(result, "loaded twice")
+    monkeypatch.setattr(steps, "investigate", lambda *_: 1 / 0)
+    loads.clear()
+    broken = explain(only_once)
+    assert (broken.verdict, broken.checks) == ("different", result.checks) and noted(broken, "ZeroDivisionError")
+
+
+def test_it_is_on_unless_turned_off(monkeypatch):
+    monkeypatch.delitem(os.environ, "PARITY_DIAGNOSE")
+    assert parity_lib.Settings().diagnoses and not parity_lib.Settings(diagnose="false").diagnoses
+
+
+@settings(max_examples=60, derandomize=True, deadline=None)
+@given(st.floats(1e-12, 1e9), st.floats(0, 0.25))
+def test_a_rounded_value_stays_within_its_uncertainty(value, within):
+    assert abs(np.log(roundest(value, within) / value)) <= within
+
+
+def test_a_signature_that_touches_few_positions_is_found_and_named(check):
+    result = check(hidden(FAULTS["positions_in_16_bits"], float32=False), diagnose=True)
+    assert verdicts(result)["signatures (bfloat16)"] == "different"
+    assert result.causes[0].startswith("The candidate rounds its positions to bfloat16")
