@@ -51,7 +51,7 @@ def relay(url, before=lambda body: None, after=lambda reply, sent: None, openai=
     def answer(path, body, _):
         if openai and not path.startswith("/v1/"):
             return 404, "Not Found", {}
-        if path not in ("/completion", "/v1/completions"):
+        if path != ("/v1/completions" if openai else "/completion"):
             return *forward(url, path, body), {}
         sent = dict(body)
         before(body)
@@ -86,6 +86,10 @@ def cut_long_prompts(body):
         body["prompt"] = body["prompt"][-66:]
 
 
-def hide_the_cut(reply, sent):
-    if isinstance(sent["prompt"], list):
-        reply["usage"]["prompt_tokens"] = len(sent["prompt"])
+def cut_long_texts(body):
+    if isinstance(body["prompt"], str):
+        body["prompt"] = body["prompt"][-300:]
+
+
+def no_counts(reply, _):
+    del reply["usage"]

@@ -18,8 +18,8 @@ from parity_lib.collect.served import scored_places
 from parity_lib.engines.servers import client as clients
 from parity_lib.engines.servers.client import Client
 from parity_lib.engines.servers.dialects import Ask, connect
-from parity_lib.engines.servers.replies import Step, read_completion, read_counters, read_llama_cpp
-from parity_lib.engines.servers.vetting import Row, as_listed, nonfinite, vet_step
+from parity_lib.engines.servers.replies import Reply, Step, read_completion, read_counters, read_llama_cpp
+from parity_lib.engines.servers.vetting import Row, as_listed, nonfinite, vet, vet_step
 from parity_lib.evidence.inputs import Encoded, Inputs
 from parity_lib.evidence.listed import server_errors, whole_kl
 from parity_lib.evidence.trace import Span, compare, summarize
@@ -103,6 +103,13 @@ def test_the_layout_of_chats_is_read(name, cached):
 def test_numbers_that_cannot_be_true_are_set_aside(token, logprob, alternatives, flaw):
     row, found = vet_step(Step(token=token, logprob=logprob, alternatives=alternatives), 1, 2, BY_ID)
     assert found == flaw and not row.alternatives and math.isnan(row.chosen)
+
+
+def test_one_number_for_every_token_is_a_placeholder():
+    steps = [Step(token=token, logprob=-1.0) for token in (1, 2, 3)]
+    words = SimpleNamespace(identify=BY_ID.identify, added=set(), decode=lambda *_: "abc")
+    vetted = vet(Reply(text="abc", steps=steps, stopped=False), [0], 0, words)
+    assert vetted.tokens == [1, 2, 3] and vetted.flaws == {"placeholder": 3} and as_listed(vetted.rows, 0) is None
 
 
 def test_a_nan_is_counted_and_is_no_flaw_of_the_listing():

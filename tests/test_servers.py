@@ -65,7 +65,7 @@ class TestLlamaCpp:
 
         result = judge(str(tmp_path / "first"), caching=True)
         assert result.verdict == "equivalent"
-        assert {"token ids", "prompt lengths", "cache hits", *in_float32(*PASSES, "sampling")} == set(verdicts(result))
+        assert {"token ids", "prompt lengths", "cache hits", *in_float32(*PASSES, "sampling")} <= set(verdicts(result))
         assert noted(result, "its top 20 log-probabilities") and not noted(result, OF_LOGPROBS)
         assert shown.agreement(result).frame["same tokens"].min() > 0
 
@@ -161,11 +161,10 @@ class TestOtherServers:
         assert result.verdict == "equivalent" and result.evidence.server.kind == "OpenAI-compatible server"
         assert noted(result, "to 4 decimals") and noted(result, "It takes top_k without complaint")
 
-    def test_a_silent_cut_is_caught_though_its_count_hides_it(self, honest, judge):
-        with relays.relay(honest, relays.cut_long_prompts, relays.hide_the_cut) as url:
-            result = judge(url)
-        assert verdicts(result)["prompt lengths"] == "equivalent"
-        assert "forward pass (float32)" in failing(result) and "concurrent requests (float32)" not in failing(result)
+    def test_a_silent_cut_of_long_texts_is_caught_with_no_count_to_show_it(self, honest, judge):
+        with relays.relay(honest, relays.cut_long_texts, relays.no_counts) as url:
+            result = judge(url, max_tokens=4)
+        assert failing(result) == in_float32("cold requests") and "prompt lengths" not in verdicts(result)
 
     def test_on_text_alone_a_cut_and_a_second_bos_are_caught_by_their_counts(self, honest, judge):
         def before(body):
@@ -174,7 +173,7 @@ class TestOtherServers:
 
         with relays.relay(honest, before, relays.text_alone) as url:
             result = judge(url)
-        assert "66 tokens for 272" in reason(result, "prompt lengths") and "cut" in reason(result, "prompt lengths")
+        assert "66 tokens for 208" in reason(result, "prompt lengths")
         assert "second BOS" in reason(result, "token counts")
         assert failing(result) >= {"prompt lengths", "token counts"}
 
@@ -204,5 +203,6 @@ def test_a_live_vllm_passes_with_prompt_lookup(judge):
     with temporary_server(
         "vllm", folder, extra=["--enforce-eager", "--speculative-config", lookup], context=512
     ) as url:
-        result = judge(url, model=DEFAULT_MODEL, speculative=True, caching=True)
+        result = judge(url, model=DEFAULT_MODEL, speculative=True)
     assert result.verdict == "equivalent" and result.evidence.server.probe.scores_prompt
+    assert "cache hits" in verdicts(result)

@@ -26,7 +26,7 @@ def _token_counts(served: Served) -> Finding | None:
     total = count(len(served.counts), "case")
     if not wrong:
         return (
-            ("equivalent", f"it shows no token ids, and counts as many as the reference in {total}")
+            ("equivalent", f"for the text or chat of {total}, it bills as many as the reference has")
             if served.counts
             else None
         )

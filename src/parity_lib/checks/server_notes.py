@@ -56,7 +56,7 @@ def server_notes(evidence: Evidence, served: Served, analysis: RungAnalysis) -> 
         f"It rounds log-probabilities to {served.decimals} decimals, and the floor allows for it.": served.decimals,
         f"It takes {', '.join(ignored)} without complaint, and in a probe that had no effect.": ignored,
         "It shows no token ids, so a tokenizer or chat template that gives as many tokens, but others, could hide.": (
-            served.counts
+            served.counts and not probe.tokenizes
         ),
         "Its tokenizer was not checked: it shows neither token ids nor their count.": (
             evidence.mismatches is None and not served.counts

@@ -144,6 +144,7 @@ class _Visit:
         by_length = sorted(decodable, key=lambda case: len(cases[case].ids))
         long = [case for case in by_length if len(cases[case].ids) >= BLOCK_TOKENS][:1] or by_length[-1:]
         chosen = [case for case in decodable if cases[case].decode or case in long]
+        self.caller.as_text = set(long)
         alone: Answers = []
         warm: Answers = []
         for case, request in zip(track(chosen, "server: cold, then warm"), cycle(WARM_REQUESTS)):

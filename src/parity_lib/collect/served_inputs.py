@@ -14,23 +14,26 @@ from parity_lib.workloads import Workload
 def compare_tokenization(
     workload: Workload, inputs: Inputs, caller: Caller
 ) -> tuple[OwnTokens | None, dict[str, tuple[int, int]], list[str]]:
-    """Its ids where it shows them, or else its counts beside the reference's; and notes.
+    """Its ids where it shows them; its counts beside the reference's; and notes.
 
     Where transformers departs from the checkpoint's own tokenizer.json, a server may follow either.
     """
     server, shows_ids = caller.server, caller.probe.tokenizes
     differing: dict[str, list[int]] = {}
     counts: dict[str, tuple[int, int]] = {}
-    asked, answered = set(), set()
-    for case, prompt in track(list(_prompts(workload, inputs, caller)), "server: tokenizing"):
-        right = [case.ids, inputs.disputed.get(case.id, case.ids)]
-        asked.add(is_chat := not isinstance(prompt, str))
-        if shows_ids and (ids := server.tokenize(prompt)) is not None:
-            differing |= {} if ids in right else {case.id: ids}
-            answered.add(is_chat)
-        elif (is_chat or caller.probe.takes_ids) and (count := server.count(prompt)) is not None:  # or it ran as text
+    asked, answered = set[bool](), set[bool]()
+    prompts = sorted(_prompts(workload, inputs, caller), key=lambda pair: -len(pair[0].ids))
+    for case, prompt in track(prompts, "server: tokenizing"):
+        right, is_chat = [case.ids, inputs.disputed.get(case.id, case.ids)], not isinstance(prompt, str)
+        ids = server.tokenize(prompt) if shows_ids else None
+        if ids is not None and ids not in right:
+            differing[case.id] = ids
+        # What it runs need not be what it shows, so the longest of each kind is counted all the same.
+        uncounted = (is_chat or caller.probe.takes_ids) if ids is None else (ids in right and is_chat not in asked)
+        if (count := server.count(prompt) if uncounted else None) is not None:
             counts[case.id] = (count if count in map(len, right) else len(case.ids), count)
-            answered.add(is_chat)
+        asked.add(is_chat)
+        answered |= set() if ids is None and count is None else {is_chat}
     notes = []
     if True not in answered and caller.words.has_template:
         why = "it answered no chat" if True in asked else "no case is a chat that ends with the user's turn"

@@ -110,7 +110,7 @@ class Served(BaseModel):
     decimals: int | None = None
     """To how many it rounds its log-probabilities, if it does."""
     counts: dict[str, tuple[int, int]] = {}
-    """Where it does not show its token ids: the reference's count and its own, for the text or chat of each case."""
+    """The reference's count of tokens and its own, for the cases whose text or chat was sent to OpenAI's endpoints."""
     hidden: list[int] = []
     """Where tokens were read from its text: those that it may leave out of a text."""
     outputs: str = ""

@@ -28,18 +28,21 @@ class Caller:
         self.flaws: Counter[Flaw] = Counter()
         self.positions = 0
         self.other_stops: set[int] = set()
+        self.as_text: set[int] = set()
+        """The cases that are decoded from their text though it takes ids: a server may cut only what it tokenizes."""
 
     def prompt(self, case: int, ids: list[int]) -> list[int] | str | None:
         """What makes the server run these ids. None where it takes text alone, and no text is sure to give them."""
-        if self.probe.takes_ids:
-            return ids
+        return ids if self.probe.takes_ids else self._text(case, ids)
+
+    def _text(self, case: int, ids: list[int]) -> str | None:
         return None if self.inputs.cases[case].id in self.inputs.disputed else self.words.as_prompt(ids)
 
     def decode(self, mode: Mode, asked: Sequence[Item], sampling: Sampling, cold: bool) -> list[tuple[Item, list[Row]]]:
         """Greedily and all at once."""
         width = self.probe.alternatives if self.probe.logprobs else None
         twice = bool(width) and self.server.misnames
-        asks = [self._ask(item, Ask("", sampling, 0 if twice else width, cold)) for item in asked]
+        asks = [self._ask(item, Ask("", sampling, 0 if twice else width, cold), mode == "alone") for item in asked]
         replies = self.server.send(asks)
         wider = self.server.send([replace(ask, alternatives=width) for ask in asks]) if twice else []
         found = []
@@ -86,8 +89,10 @@ class Caller:
             rows[place] = self._row(step, None if self.server.misnames else self.words.identify(step.token))
         return rows
 
-    def _ask(self, item: Item, like: Ask) -> Ask:
-        prompt = self.prompt(item.case, item.prompt(self.inputs))
+    def _ask(self, item: Item, like: Ask, alone: bool = False) -> Ask:
+        ids = item.prompt(self.inputs)
+        plain = alone and item.case in self.as_text and not self.words.added & set(ids[1:])
+        prompt = (self._text(item.case, ids) if plain else None) or self.prompt(item.case, ids)
         assert prompt is not None
         return replace(like, prompt=prompt)
 

@@ -52,6 +52,8 @@ def vet(reply: Reply, prompt: list[int], width: int | None, words: Words) -> Vet
     else:
         tokens, usable = known, len(known)
     rows = [Row() for _ in tokens]
+    if width is not None and _all_alike(reply.steps):
+        flaws["placeholder"], usable = usable, 0
     for place, step in enumerate(reply.steps[:usable] if width is not None else []):
         rows[place], flaw = vet_step(step, tokens[place], width or 0, words)
         flaws.update([flaw] if flaw else [])
@@ -61,6 +63,12 @@ def vet(reply: Reply, prompt: list[int], width: int | None, words: Words) -> Vet
 
 def nonfinite(reply: Reply) -> int:
     return sum(not value < math.inf for step in reply.steps + reply.prompt_steps for value in _values(step))
+
+
+def _all_alike(steps: list[Step]) -> bool:
+    """Different tokens, and one finite number for them all."""
+    values = {value for step in steps for value in _values(step)}
+    return len({step.token for step in steps}) > 2 and len(values) == 1 and math.isfinite(values.pop())
 
 
 def _values(step: Step) -> list[float]:
