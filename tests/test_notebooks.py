@@ -16,7 +16,7 @@ import pytest
 from conftest import PLANTS
 from test_folder import contents, report
 
-from parity_lib import load_workload, verify
+from parity_lib import Report, Settings, load_evidence, load_workload, verify
 from parity_lib.report.folder import publish
 from parity_lib.report.notebooks import shipped
 
@@ -76,7 +76,7 @@ def faulty(llama, tmp_path_factory):
     decoy = folder / "jupyter" / "kernels" / "python3"
     decoy.mkdir(parents=True)
     (decoy / "kernel.json").write_text(json.dumps({"argv": ["false"], "display_name": "decoy", "language": "python"}))
-    env = {"JUPYTER_PATH": str(folder / "jupyter"), "HF_TOKEN": SECRET}
+    env = {"JUPYTER_PATH": str(folder / "jupyter"), "HF_TOKEN": SECRET, "PARITY_DIAGNOSE": "1"}
     done = run(
         "parity_lib", "run", "torch", cwd=folder, env=env, model=llama, candidate="noisy.py:load", workload="cases.json"
     )
@@ -92,13 +92,14 @@ def test_a_fault_exits_1_with_a_whole_report(faulty):
     assert "candidate in bfloat16: scoring" in done.stderr
     assert {"format", "verdict", "checks", "causes"} <= set(verdict)
     assert verify(out).damaged == []
+    assert "uses RoPE base 10000 where the reference uses 100000" in verdict["causes"][0]
 
 
 def test_the_verdict_comes_first_and_no_progress_is_left(faulty):
     notebook = nbformat.read(faulty[1] / "report.ipynb", 4)
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
     assert outputs[0].data["text/plain"].startswith("different: ")
-    assert sum("image/png" in output.get("data", {}) for output in outputs) == 4
+    assert sum("image/png" in output.get("data", {}) for output in outputs) == 6
     assert not re.search(r"scoring: |<progress|widget|papermill|start_time|UserWarning", nbformat.writes(notebook))
 
 
@@ -199,6 +200,11 @@ class TestARunThatDoesNotEnd:
         assert process.returncode == 2
         alive = psutil.wait_procs(children, timeout=10)[1]
         assert all(child.status() == psutil.STATUS_ZOMBIE for child in alive)
+
+
+def test_a_notebook_runs_again_in_the_same_kernel(faulty):
+    left_over = {"dtype": "float32", "evidence": load_evidence(faulty[1])}
+    assert Report(left_over).settings == Settings(dtype="float32")
 
 
 def test_new_copies_a_notebook_and_never_overwrites(tmp_path):

@@ -8,8 +8,9 @@ import seaborn as sns
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
 from parity_lib.checks.result import Result
-from parity_lib.checks.rung import NAMES, RungAnalysis
+from parity_lib.checks.rung import RungAnalysis
 from parity_lib.checks.verdicts import count, figure
+from parity_lib.report import server
 from parity_lib.report.pages import Table
 from parity_lib.report.tables import NO_QUESTIONS
 from parity_lib.report.theme import BAND, COLOURS, Plot, panels
@@ -67,9 +68,9 @@ def _plotted_slices(rung: RungAnalysis) -> pd.DataFrame:
         if table.empty:
             continue
         broad = table[table["facet"].isin(PLOTTED_FACETS if mode == rung.rung.blocks[0].mode else ["all"])]
-        broad = broad.assign(label=broad["slice"].str.replace(r"^(at|in|over) ", f"{NAMES[mode]}: ", regex=True))
+        broad = broad.assign(label=broad["slice"].str.replace(r"^(at|in|over) ", f"{rung.names[mode]}: ", regex=True))
         cases = table[table["facet"] == "case"]
-        parts += [broad, cases.nlargest(1, "ratio").assign(label=f"{NAMES[mode]}: worst case")]
+        parts += [broad, cases.nlargest(1, "ratio").assign(label=f"{rung.names[mode]}: worst case")]
     return pd.concat(parts) if parts else pd.DataFrame()
 
 
@@ -80,6 +81,8 @@ def plain_ticks(axis: Any, decades: float) -> None:
 
 
 def error_by_position(result: Result) -> Plot | Table:
+    if result.evidence.server is not None:
+        return server.deltas(result)
     rungs = _with_logits(result)
     if not rungs or result.evidence.inputs.task == "classifier" or result.evidence.imported:
         return nothing("There is no error by position: that needs a row of logits for each token.")
@@ -151,6 +154,8 @@ def answer_deltas(result: Result) -> Plot | Table:
 
 
 def latency(result: Result) -> Plot | Table:
+    if result.evidence.server is not None:
+        return server.latency(result)
     timings = [timing for timing in result.evidence.timings if timing.depth is None and not timing.of_kernel]
     if not timings:
         return nothing("Latency was not measured: that needs both paths to take turns on one machine.")

@@ -50,8 +50,12 @@ class Report:
             publish(folder, result_files(result, self._sources))
         if self._verdict is not None:
             self._verdict.update(result)
-        if not result.passed and not handover:
+        if handover:
+            return
+        # JupyterLab's "Run All Cells" leaves its user at the end of the notebook.
+        if not result.passed:
             raise NotPassedError(repr(result))
+        print(f"{result!r}\nThe checks and notes are at the top.")
 
 
 def _is_ours(value: Any) -> bool:

@@ -10,6 +10,7 @@ import yaml
 from pydantic import TypeAdapter, ValidationError
 
 from parity_lib.documents import read_bytes
+from parity_lib.engines.spec import is_url
 from parity_lib.errors import ParityError, explain, suggest
 from parity_lib.fingerprints import PACKAGE
 from parity_lib.settings import Settings, refuse_unknown
@@ -77,6 +78,8 @@ def resolve(declared: Mapping[str, Any], given: Mapping[str, Any]) -> tuple[Sett
     """Give each value the type of its parameter, whatever it looks like: `0123456` stays text where text is wanted."""
     refuse_unknown(given, declared)
     known = {name: value for name, value in {**declared, **given}.items() if name in Settings.model_fields}
+    if is_url(given.get("candidate")) and "dtype" not in given and not is_url(declared.get("candidate")):
+        known["dtype"] = None  # a notebook's default says nothing about a server
     settings = Settings(**known)
     return settings, {
         name: getattr(settings, name) if name in known else _like(name, value, declared[name])

@@ -15,8 +15,7 @@ from parity_lib.checks.verdicts import count, figure
 from parity_lib.evidence.records import Block, Mode, Recording
 from parity_lib.evidence.served import LOADS, PHASES, Drafts
 from parity_lib.report.pages import Table
-from parity_lib.report.speculation import MOST_CASES
-from parity_lib.report.speculation import _short as short_name
+from parity_lib.report.speculation import MOST_CASES, short_name
 from parity_lib.report.theme import BAND, COLOURS, Plot, panels
 from parity_lib.sampling import shared_length
 

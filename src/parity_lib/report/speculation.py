@@ -29,7 +29,7 @@ def _cycles(result: Result) -> dict[Mode, pd.DataFrame]:
     return {mode: table for mode, table in tables.items() if table["accepted"].any() or table["rejected"].any()}
 
 
-def _short(name: str) -> str:
+def short_name(name: str) -> str:
     """A case's name as a tick. Dollar signs would turn it into mathematics."""
     plain = name.encode("ascii", "replace").decode()
     return (plain if len(plain) <= 24 else f"{plain[:21]}...").replace("$", r"\$")
@@ -59,7 +59,7 @@ def acceptance(result: Result) -> Plot | Table:
         bars = right.barh(range(len(cases)), cases["acceptance"].fillna(0), alpha=0.6, **KINDS[mode][1])
         checked = [f"{row.accepted:.0f} of {row.accepted + row.rejected:.0f}" for row in cases.itertuples()]
         right.bar_label(bars, checked, padding=3, fontsize=8)
-        right.set_yticks(range(len(cases)), map(_short, cases.index))
+        right.set_yticks(range(len(cases)), map(short_name, cases.index))
         right.set(
             xlim=(0, 1.2), xticks=np.linspace(0, 1, 6), xlabel="acceptance", title=f"by question, {KINDS[mode][0]}"
         )
@@ -100,7 +100,7 @@ def latency(result: Result) -> Plot | Table:
         rows = np.arange(len(timing.cases))
         for shift, path, label in ((-0.2, "stock", "plain"), (0.2, "candidate", "speculative")):
             panel.barh(rows + shift, 1000 * np.array(getattr(timing, path)), 0.4, color=COLOURS[path], label=label)
-        panel.set_yticks(rows, map(_short, timing.cases))
+        panel.set_yticks(rows, map(short_name, timing.cases))
         panel.set(xlabel="milliseconds a token, the prompt included")
         panel.grid(axis="y", visible=False)
         panel.invert_yaxis()

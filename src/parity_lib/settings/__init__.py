@@ -131,7 +131,7 @@ class Settings(CheckpointSettings, ServerSettings, DiagnosisSettings, Scoreboard
             raise ValueError(
                 '"loop", "adaptive" and "draft_vocabulary" choose parity\'s own loop; set draft to lookup or to a model'
             )
-        if self.caching and self.speculates:
+        if self.caching and self.speculates and parse_engine(self.candidate).kind != "server":
             raise ValueError('"caching" and speculation are checked one at a time; drop one of them')
         if self.caching and parse_engine(self.reference).kind == "recording":
             raise ValueError('"reference" must score the prompts that a cache is sent, so it cannot be a recording')
