@@ -20,7 +20,10 @@ from test_gate import until
 from test_notebooks import run
 
 import parity_lib as parity
-from parity_lib.checks.conversion import check_conversion
+from parity_lib.checks.conversion import check_conversion, standing
+from parity_lib.engines.checkpoint import find_checkpoint
+from parity_lib.engines.tensor_files import read_tensors
+from parity_lib.engines.tensors import compare_tensors
 from parity_lib.serving.files import MANIFEST, PROOFS, RECORDS
 from parity_lib.serving.gate import read_claim, verify_files
 from parity_lib.serving.runtimes import claim_port
@@ -100,6 +103,10 @@ class TestMlx:
                 request = {"prompt": "a", "max_tokens": 1}
                 assert not requests.post(f"{url}/v1/completions", json=request | {"adapters": llama}).ok
                 assert requests.post(f"{url}/v1/completions", json=request | {"model": "not/loaded"}).ok
+                for _ in range(2):
+                    assert requests.post(f"{url}/v1/completions", json=request, timeout=60).ok
+                    reply = requests.post(f"{url}/v1/completions", json=request, timeout=60).json()
+                    request["prompt"] += reply["choices"][0]["text"]  # now the cache holds all of it
                 assert check(url, **FAST).verdict == "equivalent"
             finally:
                 gate.terminate()
@@ -181,13 +188,21 @@ class TestFaults:
             (lambda at: edit_text(at / "chat_template.jinja", "</s>", "<pad>"), "tokenizer", "a chat"),
             (cut, "tokenizer", "its tokenizer.json"),
             (lambda at: tiny.edit_json(at / "config.json", sliding_window=900), "config", "sliding_window"),
+            (lambda at: tiny.edit_json(at / "generation_config.json", repetition_penalty=2.0), "config", "2.0 for 1"),
             (
                 lambda at: edit_tensors(at, lambda t: t["model.embed_tokens.weight"][700, 0].add_(1e-3)),
                 "tensors",
                 "model.embed_tokens.weight differs in 1 of",
             ),
         ],
-        ids=["two BOS", "wrong turn ending", "prompt cut", "window past the workload", "one value of a rare token"],
+        ids=[
+            "two BOS",
+            "wrong turn ending",
+            "prompt cut",
+            "window past the workload",
+            "penalty",
+            "one value of a rare token",
+        ],
     )
     def test_that_no_workload_need_show(self, llama, folder, evidence, plant, check, words):
         plant(folder)
@@ -270,3 +285,16 @@ class TestLlamaCpp:
         assert "a second launch" in reason(result, "reload")
         assert "127.0.0.1" not in json.dumps(result.to_dict())
         assert verify_files(claim := read_claim(tmp_path, "llama.cpp")).digests.keys() == {claim.manifest.gguf}
+        result.evidence.rungs[0].precision = "float16"
+        assert ("proven precision", "inconclusive") in [
+            (check.name, check.verdict) for check in check_conversion(result.evidence, "equivalent")
+        ]
+
+    def test_a_byte_of_a_permuted_tensor(self, llama, tmp_path):
+        ggufs.convert(llama, path := tmp_path / "tiny.gguf")
+        data, tensor = bytearray(path.read_bytes()), read_tensors(path)["blk.1.attn_q.weight"]
+        data[data.index(tensor.raw().tobytes())] ^= 1
+        path.write_bytes(data)
+        fates = compare_tensors(find_checkpoint(llama), path)
+        faults = [each.name for each in fates if standing(each, "llama.cpp", budgeted=True) == "fault"]
+        assert faults == ["model.layers.1.self_attn.q_proj.weight"]

@@ -62,9 +62,10 @@ def _named(tensors: list[TensorFate]) -> str:
 
 def _summary(tensors: list[TensorFate]) -> str:
     fates = Counter(each.fate for each in tensors).most_common()
-    return ", ".join(
-        f"{number:,} {'is' if number == 1 else 'are'} {SUMMARIES.get(fate, fate)}" for fate, number in fates
-    )
+    if len(fates) == 1:
+        return f"each of the source's {len(tensors):,} is {SUMMARIES.get(fates[0][0], fates[0][0])}"
+    parts = (f"{number:,} {'is' if number == 1 else 'are'} {SUMMARIES.get(fate, fate)}" for fate, number in fates)
+    return f"of the source's {len(tensors):,}, {', '.join(parts)}"
 
 
 def _check_tensors(conversion: Conversion, faults: list[TensorFate], passing: Verdict) -> Check:
@@ -73,7 +74,7 @@ def _check_tensors(conversion: Conversion, faults: list[TensorFate], passing: Ve
         return Check("tensors", "different", _named(faults))
     if not tensors:
         return Check("tensors", "inconclusive", "the source has no tensor to compare")
-    return Check("tensors", passing, f"of the source's {len(tensors):,}, {_summary(tensors)}")
+    return Check("tensors", passing, _summary(tensors))
 
 
 def _check_head(conversion: Conversion, faults: list[TensorFate], passing: Verdict) -> Check | None:
@@ -82,7 +83,7 @@ def _check_head(conversion: Conversion, faults: list[TensorFate], passing: Verdi
         lost = sum(each.fate not in LOSSLESS for each in head)
         lead = f"{lost} of the source's {len(head)} are not kept losslessly: " if lost else ""
         return Check("MTP tensors", "different", lead + _named(faults))
-    return Check("MTP tensors", passing, f"of the source's {len(head)}, {_summary(head)}") if head else None
+    return Check("MTP tensors", passing, _summary(head)) if head else None
 
 
 def _misreading(misread: Misread) -> str:
@@ -105,7 +106,7 @@ def _check_settings(conversion: Conversion) -> Check | None:
     if not conversion.settings:
         return None
     changed = "; ".join(f"{key} is {theirs} for {ours}" for key, (ours, theirs) in conversion.settings.items())
-    reason = f"{changed}. Such a setting may act only on longer text than was tried; restore it, or change model too"
+    reason = f"{changed}. A run cannot vouch for such a setting; restore it, or change model too"
     return Check("config", "inconclusive", reason)
 
 

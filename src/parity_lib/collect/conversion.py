@@ -16,7 +16,7 @@ from parity_lib.engines.base import Load, Runner
 from parity_lib.engines.host import open_session
 from parity_lib.engines.spec import RUNTIMES, TORCH, parse_engine
 from parity_lib.engines.tensors import compare_tensors
-from parity_lib.engines.unexercised import length_settings, try_spelling
+from parity_lib.engines.unexercised import try_spelling, untried_settings
 from parity_lib.errors import ParityError
 from parity_lib.evidence.conversion import Conversion, Reload
 from parity_lib.evidence.inputs import Inputs
@@ -36,7 +36,7 @@ def inspect_checkpoint(subject: Subject) -> Conversion:
     if subject.gguf is None:
         with open_session(TORCH, "checkpoint") as session:
             conversion.spelling = session.apply(try_spelling, subject.source, subject.checkpoint)
-            conversion.settings = session.apply(length_settings, subject.source, subject.checkpoint)
+            conversion.settings = session.apply(untried_settings, subject.source, subject.checkpoint)
     return conversion
 
 

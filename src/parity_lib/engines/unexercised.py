@@ -1,10 +1,11 @@
-"""What of a checkpoint a workload may leave untried: its tokenizer on other text, and its settings for long text."""
+"""What of a checkpoint a workload may leave untried: its tokenizer on other text, and some of its settings."""
 
 import re
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+from parity_lib.documents import read_json
 from parity_lib.engines.base import Runner
 from parity_lib.engines.checkpoint import Checkpoint
 from parity_lib.engines.tokens import load_tokenizer
@@ -26,6 +27,11 @@ ASSISTANT = {"role": "assistant", "content": "2."}
 CHATS = {"one turn": [USER], "a system turn": [SYSTEM, USER], "several turns": [USER, ASSISTANT, USER]}
 TOOL = {"type": "function", "function": {"name": "add", "description": "Adds.", "parameters": {"type": "object"}}}
 LENGTH_KEY = re.compile(r"^(?!.*mtp).*(rope|window|position|chunk|context|layer_types|seq_len)")
+DEFAULTS = {
+    "temperature": 1, "top_k": None, "top_p": 1, "min_p": 0, "repetition_penalty": 1, "max_new_tokens": None,
+    "suppress_tokens": None, "bad_words_ids": None,
+}  # fmt: skip
+"""What a server may take from generation_config.json for a request that is silent, with the value that does nothing."""
 
 Encoder = Callable[[], list[int]]
 
@@ -73,15 +79,22 @@ def _misread(text: str, by: str, expected: list[int], found: list[int], as_loade
     return Misread(text=text, by=by, at=at, expected=expected[shown], found=found[shown], as_loaded=as_loaded)
 
 
-def length_settings(_runner: Runner, source: Checkpoint, other: Checkpoint) -> dict[str, tuple[Any, Any]]:
-    """Those that differ, as transformers reads the two configs. They may act only past the workload's longest case."""
+def untried_settings(_runner: Runner, source: Checkpoint, other: Checkpoint) -> dict[str, tuple[Any, Any]]:
+    """Those that differ, of the settings that may act only on long text, and of the defaults that a run overrides."""
     from transformers import AutoConfig
 
     ours, theirs = (
         AutoConfig.from_pretrained(each.folder, trust_remote_code=each.trust_remote_code).get_text_config().to_dict()
+        | _defaults(each)
         for each in (source, other)
     )
     # An older key that repeats one of rope_parameters adds nothing.
     repeated = {key for key, value in (ours.get("rope_parameters") or {}).items() if theirs.get(key) == value}
-    keys = sorted(key for key in (ours.keys() | theirs.keys()) - repeated if LENGTH_KEY.match(key))
+    keys = sorted(key for key in (ours.keys() | theirs.keys()) - repeated if LENGTH_KEY.match(key) or key in DEFAULTS)
     return {key: (ours.get(key), theirs.get(key)) for key in keys if ours.get(key) != theirs.get(key)}
+
+
+def _defaults(checkpoint: Checkpoint) -> dict[str, Any]:
+    path = checkpoint.folder / "generation_config.json"
+    stated = read_json(path) if path.is_file() else {}
+    return {key: neutral if stated.get(key) is None else stated[key] for key, neutral in DEFAULTS.items()}

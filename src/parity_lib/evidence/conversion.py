@@ -81,7 +81,7 @@ class Conversion(BaseModel):
     spelling: Spelling | None = None
     """None for a GGUF file, whose tokenizer only its server can run."""
     settings: dict[str, tuple[Any, Any]] = {}
-    """The source's and its own, for those of positions and windows that differ."""
+    """The source's and its own, for those of positions, windows and sampling that differ."""
     failure: str | None = None
     """Why the runtime could not run it, where its tensors are at fault."""
     reload: Reload | None = None
@@ -93,4 +93,5 @@ class Conversion(BaseModel):
 
     def __repr__(self) -> str:
         known = sum(each.formats[0] is not None for each in self.tensors)
-        return f"{known:,} tensors of the source were compared, {len(self.mtp)} of them of an MTP head"
+        head = f"{len(self.mtp)} of them are its MTP head's" if self.mtp else "it has no MTP head"
+        return f"The source's {known:,} tensors were compared; {head}"
