@@ -21,7 +21,7 @@ def sentence(evidence: Evidence, analyses: list[RungAnalysis], checks: list[Chec
     sampled = sum(len(each.sample.table) for each in analyses if each.sample)
     unbiased = f" Its {count(sampled, 'sampled token')} show no bias." if sampled else ""
     deciding = next(check for check in checks if check.verdict == verdict)
-    because = f"{deciding.name.capitalize()}: {deciding.reason}."
+    because = f"{deciding.name[0].upper()}{deciding.name[1:]}: {deciding.reason}."
     if verdict == "different":
         return f"{candidate} does not give the answers of {reference}. {because}"
     if verdict == "inconclusive":
