@@ -220,7 +220,7 @@ def test_the_key_goes_to_the_server_alone_and_into_no_message(monkeypatch):
 @pytest.mark.parametrize(
     ("parameters", "words"),
     [
-        ({"candidate": URL}, 'a URL needs "dtype"'),
+        ({"candidate": URL}, '"dtype" is not set'),
         ({"candidate": None, "dtype": None}, "give the URL of a running server"),
         ({"candidate": "127.0.0.1:1", "dtype": "float32"}, "put http://"),
         ({"candidate": "http://me:pw@127.0.0.1:1", "dtype": "float32"}, "takes no login"),

@@ -9,7 +9,7 @@ from parity_lib.sampling import ORDER
 from parity_lib.settings.fields import Natural, Text, a_number, as_list
 
 NEEDS_DTYPE = (
-    'a server does not state its precision, so a URL needs "dtype": the coarsest of its weights, arithmetic and cache'
+    '"dtype" is not set, and a server does not state it; give the coarsest of its weights, arithmetic and cache'
 )
 NOT_FOR_SERVERS = {
     "candidate_model": (None, "cannot change the weights of a server; to pick one of its models, set served_model"),
