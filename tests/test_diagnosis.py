@@ -86,9 +86,7 @@ def test_two_faults_at_once(explain):
 
 
 def test_a_resaved_checkpoint_under_mlx(explain, llama, tmp_path):
-    pytest.importorskip("mlx_lm")
-    from mlx_lm.utils import load_model
-
+    load_model = pytest.importorskip("mlx_lm.utils").load_model
     stock(llama, "float32").save_pretrained(tmp_path / "resaved")
     config = tmp_path / "resaved" / "config.json"
     config.write_text(config.read_text().replace('\n  "rope_theta"', '\n  "was"'))
@@ -98,7 +96,26 @@ def test_a_resaved_checkpoint_under_mlx(explain, llama, tmp_path):
     assert "layer 0, in model.layers.0.self_attn" in said(result) and layers_of(result) == [0, 1, 2]
     assert parity_lib.judge(parity_lib.load_evidence(tmp_path / "report")).causes == result.causes
     assert "RoPE base 10000" in result._repr_html_()
-    assert "begins in layer 0" in repr(shown.layers(result)) and "rope base = 10000" in repr(shown.suspects(result))
+    assert "in layer 0" in repr(shown.layers(result)) and "rope base = 10000" in repr(shown.suspects(result))
+
+
+def test_one_layer_of_an_mlx_model(explain):
+    utils = pytest.importorskip("mlx_lm.utils")
+
+    def port(model):
+        loaded = utils.load_model(Path(model))[0]
+        mlp = loaded.layers[1].mlp
+
+        class Leaky(type(mlp)):
+            def __call__(self, x):
+                return super().__call__(x) + 0.01 * x
+
+        mlp.__class__ = Leaky
+        return loaded
+
+    result = explain(port)
+    assert result.causes[0].startswith("The difference begins in layer 1, in model.layers.1.mlp:")
+    assert "Cause unknown" in said(result) and layers_of(result) == [1]
 
 
 def test_a_near_neighbour_of_a_suspect_gets_its_layer_and_no_name(explain):
@@ -196,6 +213,14 @@ def test_a_diagnosis_that_fails_leaves_the_verdict_and_a_note(explain, monkeypat
     loads.clear()
     broken = explain(only_once)
     assert (broken.verdict, broken.checks) == ("different", result.checks) and noted(broken, "ZeroDivisionError")
+
+
+def test_no_suspect_speaks_for_a_reference_that_is_not_the_stock_code(explain, llama):
+    given = {"model": llama, "candidate": hidden(FAULTS["rope_base"]), "reference": "torch+eager", "dtype": "float32"}
+    first = explain(**given, diagnose=False)
+    first.evidence.rungs[0].blocks[0].reference.sketch[:] += 0.01
+    result = parity_lib.diagnose(first, parity_lib.Settings(**given, diagnose=True))
+    assert "RoPE" not in said(result) and noted(result, "gives the answers of the model's stock code")
 
 
 def test_it_is_on_unless_turned_off(monkeypatch):

@@ -160,7 +160,7 @@ def _location(location: Location, thresholds: Thresholds) -> str:
     ratios, stages = stage_ratios(location), failing_stages(location, thresholds)
     where = f'on case "{location.case}" in {location.precision}'
     if not stages:
-        return f"Given the same input as the reference's, no layer leaves its own floor {where}."
+        return f"Given the same input on both sides, no layer leaves its own floor {where}."
     first = stages[0]
     place = stage_name(location, first)
     if tap := first_tap(location, first, thresholds):
@@ -174,9 +174,8 @@ def _location(location: Location, thresholds: Thresholds) -> str:
         rest = f"In all, {layers} of the {count(location.layers, 'layer')} stand out"
     elif not others.any():
         rest = "All else is within rounding"
-    return (
-        f"The difference begins in {place}: given the same input as the reference's, its error {size} {where}. {rest}."
-    )
+    begins = "first stands out" if others[:first].any() else "begins"
+    return f"The difference {begins} in {place}: given the same input, its error {size} {where}. {rest}."
 
 
 def _only_in(failure: Failure) -> Iterator[str]:

@@ -12,8 +12,8 @@ def stage_ratios(location: Location) -> Array:
 
 
 def _standing_out(ratios: Array, limit: float) -> Array:
-    """Over the limit, and halfway from there to the worst on a log scale: beside a fault, rounding is no suspect."""
-    return np.flatnonzero(ratios > np.sqrt(limit * np.clip(ratios.max(initial=0), limit, 1e6)))
+    """Over the limit, and a third of the way to the worst on a log scale: beside a fault, rounding is no suspect."""
+    return np.flatnonzero(ratios > limit * np.cbrt(np.clip(ratios.max(initial=0), limit, 1e6) / limit))
 
 
 def failing_stages(location: Location, thresholds: Thresholds) -> list[int]:

@@ -9,6 +9,8 @@ from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
 
+import numpy as np
+
 from parity_lib.checks.causes import failure_of
 from parity_lib.checks.failures import Failure
 from parity_lib.checks.judge import judge
@@ -27,18 +29,19 @@ from parity_lib.engines.host import open_session
 from parity_lib.engines.loaded import SUSPICIOUS, changed_tensors, read_settings
 from parity_lib.engines.session import Session
 from parity_lib.engines.spec import parse_engine
+from parity_lib.engines.suspects import read_outputs
 from parity_lib.engines.taps import watch
 from parity_lib.engines.tensors import compare_tensors
 from parity_lib.errors import ParityError
 from parity_lib.evidence.diagnosis import Diagnosis, Value
-from parity_lib.evidence.records import SCORING, Evidence, Rung
+from parity_lib.evidence.records import SCORING, Block, Evidence, Rung
 from parity_lib.evidence.trace import Span
 from parity_lib.privacy import scrub
 from parity_lib.settings import Settings
 
 ALLOWANCE, LEAST_ALLOWANCE = 4, 10_000
 """The search scores at most this many times the tokens that the candidate ran, or this many if that is more."""
-ELSEWHERE = ("recording", "server")
+ELSEWHERE = ("recording", "server", "runtime")
 DETECT = "Signatures were not checked"
 
 
@@ -61,6 +64,7 @@ class _Sides:
         self.evidence, self.rung, self.settings, self.shared = evidence, rung, settings, shared
         self.engine = parse_engine(settings.candidate)
         self.exported: Weights | None = None
+        self.like_stock = False
 
     @cached_property
     def scratch(self) -> cache.Scratch:
@@ -96,10 +100,19 @@ class _Sides:
                 pass
         return self.exported
 
-    def require_stock(self) -> None:
-        """Suspects and floors are those of the stock code, and say nothing of a reference that may depart from it."""
-        if self.reference.engine.kind == "function":
-            raise ParityError("the reference is a function, and they need the model's stock code")
+    def require_stock(self, analysis: RungAnalysis, block: Block, item: int) -> None:
+        """Suspects and floors are those of the stock code, and say nothing of a reference that departs from it."""
+        if self.reference.engine == self.reference.plain or self.like_stock:
+            return
+        table = analysis.positions[block.mode]
+        rows = (table["item"] == item).to_numpy()
+        span, expected = alone(block.items[item].span(self.evidence.inputs, block.mode)), block.reference.sketch[rows]
+        with open_bench(self.reference, self.weights) as bench:
+            (found,) = bench.session.apply(read_outputs, [], [(span, None)], {}, None)
+        allowed = (analysis.limit if analysis.precision == "float32" else 1) ** 2 * table["logits_floor"][rows].mean()
+        if not np.nanmean(np.square(found - expected[:, : found.shape[1]])) <= allowed:
+            raise ParityError("that needs a reference which gives the answers of the model's stock code")
+        self.like_stock = True
 
     def close(self) -> None:
         if "scratch" in vars(self):
@@ -151,7 +164,7 @@ def detect(evidence: Evidence, settings: Settings, reference: Reference | None =
         passages = passages_of(block, analysis.positions[block.mode], evidence.inputs)
         if not passages:
             raise ParityError("the candidate shows neither logits nor log-probabilities")
-        sides.require_stock()
+        sides.require_stock(analysis, block, min(passages))
         with open_bench(sides.reference, sides.weights) as bench:
             lineup = detection(bench, passages.values(), analysis)
         if not lineup.trials or lineup.stretches.max() + 1 < evidence.thresholds.fewest_cases:
@@ -192,7 +205,8 @@ class _Inspection:
     def __init__(self, sides: _Sides, failure: Failure, diagnosis: Diagnosis) -> None:
         self.sides, self.failure, self.diagnosis = sides, failure, diagnosis
         self.evidence, self.block = sides.evidence, failure.block
-        self.item = self.block.items[by_strength(failure)[0][0]]
+        self.index = by_strength(failure)[0][0]
+        self.item = self.block.items[self.index]
         self.settings: dict[str, Value] = {}
         self.watched: Span | None = None
         self.has_tensors = False
@@ -226,7 +240,7 @@ class _Inspection:
         sides, precision = self.sides, self.failure.analysis.precision
         if self.watched is None:
             raise ParityError("the candidate does not run it through torch or MLX modules that can be watched")
-        sides.require_stock()
+        sides.require_stock(self.failure.analysis, self.block, self.index)
         case, mixture = self.evidence.inputs.cases[self.item.case].id, len(self.block.reference.router_margin) > 0
         taps = sides.scratch.path / "taps.safetensors"
         self.diagnosis.location = locate(sides.reference, sides.weights, self.watched, taps, precision, case, mixture)
@@ -235,7 +249,7 @@ class _Inspection:
 
     def suspects(self) -> None:
         sides, evidence, diagnosis = self.sides, self.evidence, self.diagnosis
-        sides.require_stock()
+        sides.require_stock(self.failure.analysis, self.block, self.index)
         passages = passages_of(self.block, self.failure.analysis.positions[self.block.mode], evidence.inputs)
         with open_bench(sides.reference, sides.weights, sides.scratch.path / "tensors") as bench:
             ours = bench.session.apply(read_settings)

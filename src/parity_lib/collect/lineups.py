@@ -14,7 +14,7 @@ from parity_lib.evidence.diagnosis import TENSORS, Change, Diagnosis, Lineup, Tr
 from parity_lib.progress import track
 
 DETECTOR_TOKENS = 1000
-NARROW_TOKENS, WIDE_TOKENS = 320, 640
+NARROW_TOKENS, WIDE_TOKENS = 320, 480
 EVALUATIONS = 64
 """About as many times as a search runs the reference on the cases that it screens."""
 ENOUGH_ROWS = {True: 24, False: 64}
@@ -96,7 +96,8 @@ class Inquiry:
             quiet = self._probe([min(short, key=lambda each: abs(each.cost - 2 * CALL_TOKENS))])
         hints = {name: theirs for name, (_, theirs) in diagnosis.settings.items()}
         allowance *= 2 if found else 1  # the signatures that were found count as spent, and cost nothing again
-        self.search = Search(self.narrow, quiet, hints, failure.onset(narrow[0].item), allowance)
+        onset = failure.onset(narrow[0].item)
+        self.search = Search(self.narrow, quiet, hints, onset, allowance, lambda trial: self._close([trial]))
         self.suspects: dict[tuple[str, int | None], Suspect] = {}
 
     def _telling(self, failure: Failure, passages: dict[int, Passage], allowance: int) -> list[Passage]:

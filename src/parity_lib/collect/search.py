@@ -1,7 +1,7 @@
 """Try the suspects on the reference, and fit the values of those that have one."""
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -18,6 +18,8 @@ FITTED = 3
 """How many suspects have their value fitted in one round."""
 PROMISING = 0.03
 """The share of the error that a signature must follow for its value to be worth fitting."""
+SETTLED = 0.05
+"""A value that reproduces the candidate, and is known to within this share, ends the search."""
 LOUD = 25.0
 """A signature whose square is this many times the error's and the floor's together is not in that error."""
 
@@ -82,6 +84,7 @@ class Search:
     """The candidate's loaded settings."""
     onset: int
     allowance: int
+    reproduces: Callable[[Trial], object]
     untried: set[str] = field(default_factory=set)
 
     def values(self, suspect: Suspect) -> list[Value]:
@@ -107,7 +110,10 @@ class Search:
                 change = fit_value(probe, suspect, [trial.changes[-1].value for trial in trials], fixed)
                 trials[:] = [probe.trial([*fixed, change])]
         tried = [trials for _, trials in fitted]
-        tried += [self._trials(each, fixed) for each in _tracked(each for each in suspects if not each.step)]
+        # A value that runs off without bound may only mimic another suspect, as a huge RoPE scaling mimics no RoPE.
+        settled = (trial for trials in tried for trial in trials if 0 < (trial.changes[-1].within or 0) < SETTLED)
+        if not any(map(self.reproduces, settled)):
+            tried += [self._trials(each, fixed) for each in _tracked(each for each in suspects if not each.step)]
         return [min(trials, key=lambda trial: trial.left.sum()) for trials in tried if trials]
 
     def _trials(self, suspect: Suspect, fixed: Sequence[Change]) -> list[Trial]:

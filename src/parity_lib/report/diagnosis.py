@@ -5,7 +5,7 @@ import pandas as pd
 from matplotlib.colors import LinearSegmentedColormap, LogNorm
 from matplotlib.ticker import FuncFormatter, MaxNLocator
 
-from parity_lib.checks.causes import spelt
+from parity_lib.checks.causes import failure_of, spelt
 from parity_lib.checks.location import failing_stages, stage_name, stage_ratios
 from parity_lib.checks.result import Result
 from parity_lib.checks.signatures import detected, fit, left_overall, named
@@ -30,6 +30,8 @@ def _diagnosis(result: Result) -> Diagnosis:
 def _not_shown(result: Result, why: str) -> Table:
     if result.verdict != "different":
         return nothing("The verdict is not different, so there is nothing to explain.")
+    if failure_of(result.evidence, result.rungs, result.checks) is None:
+        return nothing("What differs is not the model's outputs on the same tokens, so there is nothing to trace.")
     return nothing(why if _diagnosis(result).searched else "No cause was looked for.")
 
 
@@ -40,15 +42,18 @@ def layers(result: Result) -> Plot | Table:
         return _not_shown(result, "The layers were not compared; the notes under the verdict say why.")
     limit, stages = thresholds.ratio[location.precision], failing_stages(location, thresholds)
     ratios, rows = location.ratios.clip(1e-3, LARGEST), np.arange(len(location.ratios))
-    found = f"The difference begins in {stage_name(location, stages[0])}" if stages else "No layer leaves its floor"
+    found = (
+        f"The difference first stands out in {stage_name(location, stages[0])}"
+        if stages
+        else "No layer leaves its floor"
+    )
     title = f"{found}, on a case of {count(ratios.shape[1], 'token')} in {location.precision}"
     height = 2.2 + 0.09 * min(len(rows), 40)
     with panels(title, 2, height, sharey=True, width_ratios=[4, 1.2]) as (plot, (heat, whole)):
         scale = LogNorm(limit, max(ratios.max(), 10 * limit))
         image = heat.imshow(ratios, HEAT, scale, aspect="auto", interpolation="nearest")
-        bar = plot.colorbar(image, ax=heat, extend="min", pad=0.01, label="error / that stage's floor")
-        bar.ax.yaxis.set_major_formatter(FuncFormatter(lambda value, _: figure(value)))
-        bar.minorticks_off()
+        bar = plot.colorbar(image, ax=heat, extend="min", pad=0.01, label="error / floor")
+        plain_ticks(bar.ax.yaxis, decades=np.log10(max(ratios.max() / limit, 10)))
         heat.set(xlabel="position (tokens)")
         heat.xaxis.set_major_locator(MaxNLocator(integer=True))
         heat.grid(False)
@@ -88,9 +93,7 @@ def suspects(result: Result) -> Plot | Table:
         if best
         else "No suspect reproduces the candidate"
     )
-    title = (
-        f"{found} (the {len(trials)} closest of {len(lineup.trials)} tried on {count(lineup.positions, 'position')})"
-    )
+    title = f"{found}; {count(len(lineup.trials), 'suspect')} tried on {count(lineup.positions, 'position')}"
     with panels(title, 1, 1.8 + 0.24 * len(trials)) as (plot, (panel,)):
         right = 2 * max(error, left.max(), thresholds.reproduced[lineup.precision])
         panel.axvspan(0.1, thresholds.reproduced[lineup.precision], label="within rounding", **BAND)

@@ -12,7 +12,7 @@ from parity_lib.evidence.records import Evidence
 from parity_lib.settings import SAMPLING, Settings
 
 ALWAYS = ("model", "candidate", "dtype", "workload")
-NOT_NEEDED = (*SAMPLING, "only", "diagnose")
+NOT_NEEDED = (*SAMPLING, "only", "diagnose", "export")
 WIDTH = 100
 SPACE = "\0"
 """Stands for a space at which a line must not break."""
@@ -47,9 +47,10 @@ def _lines(evidence: Evidence, changes: dict[str, Any], last: str) -> str:
     fields = Settings.model_fields
     given = {name: value for name, value in evidence.parameters.items() if name in fields and name not in NOT_NEEDED}
     sides = {"candidate": evidence.candidate, "reference": evidence.reference}
-    if evidence.server is not None:
+    starts_it, needs_address = evidence.server and evidence.conversion, evidence.server and not evidence.conversion
+    if needs_address:
         given["candidate"] = "http://HOST:PORT"
-    else:  # in place of a recording, the engine that made it
+    elif not starts_it:  # in place of a recording, the engine that made it
         given |= {role: side.engine for role, side in sides.items()}
         given |= (
             {"candidate_model": evidence.candidate.model}
@@ -59,12 +60,16 @@ def _lines(evidence: Evidence, changes: dict[str, Any], last: str) -> str:
     given = {
         name: value for name, value in (given | changes).items() if name in ALWAYS or value != fields[name].default
     }
-    arguments = [f"{name}={_literal(value, name in sides)}".replace(" ", SPACE) for name, value in given.items()]
+    arguments = [
+        f"{name}={_literal(value, name in sides and not starts_it)}".replace(" ", SPACE)
+        for name, value in given.items()
+    ]
     wrapped = textwrap.wrap(", ".join(arguments), WIDTH, break_long_words=False, break_on_hyphens=False)
     body = "\n".join(f"    {line}" for line in wrapped).replace(SPACE, " ")
-    missing = ["each path that begins with …"] * ("…/" in body) + ["the address"] * (evidence.server is not None)
+    missing = ["each path that begins with …"] * ("…/" in body) + ["the address"] * bool(needs_address)
     hint = f"  # complete {' and '.join(missing)}" * bool(missing)
-    return f"import parity_lib as parity\n\nresult = parity.check({hint}\n{body},\n)\n{last}"
+    call = "prove" if starts_it else "check"
+    return f"import parity_lib as parity\n\nresult = parity.{call}({hint}\n{body},\n)\n{last}"
 
 
 def _literal(value: Any, engine: bool) -> str:
