@@ -50,9 +50,9 @@ def prove(source, folder, runtime="torch", **more):
     return parity.prove(**FAST | {"model": source, "candidate_model": folder, "candidate": runtime} | more)
 
 
-def found_in_files(source, folder, evidence):
+def found_in_files(source, folder, evidence, runtime="torch"):
     """The checks that fail on a folder's files, beside outputs that pass: no workload need show these faults."""
-    subject = parity.prepare_checkpoint(parity.Settings(model=source, candidate_model=folder, candidate="torch"))
+    subject = parity.prepare_checkpoint(parity.Settings(model=source, candidate_model=folder, candidate=runtime))
     conversion = parity.inspect_checkpoint(subject).model_copy(update={"reload": evidence.conversion.reload})
     checks = check_conversion(evidence.model_copy(update={"conversion": conversion}), "equivalent")
     return {check.name: check.reason for check in checks if check.verdict in ("different", "inconclusive")}
@@ -259,6 +259,13 @@ class TestMtp:
         found = found_in_files(qwen, tmp_path / "saved", evidence)
         assert found.keys() == {"MTP tensors"}
         assert found["MTP tensors"].startswith("15 of the source's 15")
+
+
+def test_what_mlx_lm_s_converter_does_to_a_hybrid_is_no_fault(tmp_path, evidence):
+    source, folder = hybrids.untrained(tmp_path / "source"), tmp_path / "converted"
+    pytest.importorskip("mlx_lm").convert(source, folder, dtype="bfloat16")
+    assert not found_in_files(source, folder, evidence, "mlx")
+    assert "is 1 higher throughout" in found_in_files(source, folder, evidence, "torch")["tensors"]
 
 
 def test_an_export_leaves_the_vision_tower_behind(tmp_path, evidence):

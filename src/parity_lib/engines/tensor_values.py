@@ -37,19 +37,19 @@ def compare_values(ours: Stored, theirs: Stored, may_reorder: bool = False) -> d
         return {"fate": "changed", "detail": "holds other bytes"}
     if ours.shape != theirs.shape:
         return _reshaped(ours, theirs)
-    differing = _differing(ours, theirs)
-    if not differing["float32"]:
+    if all(np.array_equal(*pair, equal_nan=True) for pair in zip(ours.chunks(), theirs.chunks(), strict=True)):
         return {"fate": "widened", "detail": f"has equal values in {theirs.format}"}
     sums = _sums(ours, theirs)
     distance = math.sqrt(sums["dd"] / sums["xx"]) if sums["xx"] else math.inf
     if not math.isfinite(sums["dd"]):
         return {"fate": "changed", "detail": "holds NaN or infinity"}
-    nearest = min(differing, key=differing.__getitem__)
-    if not differing[nearest]:
-        return {"fate": "rounded", "detail": f"is rounded to {nearest}", "distance": distance}
     if theirs.unpack is not None:  # a longer distance than this is that of rows in another order
         near = distance <= FARTHEST_QUANTIZED
         return {"fate": "quantized", "detail": f"is in {theirs.format}", "distance": distance if near else None}
+    differing = _differing(ours, theirs)
+    nearest = min(differing, key=differing.__getitem__)
+    if not differing[nearest]:
+        return {"fate": "rounded", "detail": f"is rounded to {nearest}", "distance": distance}
     share = differing[nearest] / ours.size
     if share >= FEW and (pattern := _shift_or_scale(ours, theirs, sums)):
         return pattern | {"distance": distance}

@@ -88,6 +88,8 @@ def untried_settings(_runner: Runner, source: Checkpoint, other: Checkpoint) -> 
         | _defaults(each)
         for each in (source, other)
     )
+    for each in (ours, theirs):  # mlx-lm's converter adds this older spelling of rope_type
+        (each.get("rope_parameters") or {}).pop("type", None)
     # An older key that repeats one of rope_parameters adds nothing.
     repeated = {key for key, value in (ours.get("rope_parameters") or {}).items() if theirs.get(key) == value}
     keys = sorted(key for key in (ours.keys() | theirs.keys()) - repeated if LENGTH_KEY.match(key) or key in DEFAULTS)
