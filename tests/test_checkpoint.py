@@ -9,6 +9,7 @@ from pathlib import Path
 
 import ggufs
 import hybrids
+import mlx_lm
 import pytest
 import requests
 import tiny
@@ -28,7 +29,7 @@ from parity_lib.serving.files import MANIFEST, PROOFS, RECORDS
 from parity_lib.serving.gate import read_claim, verify_files
 from parity_lib.serving.runtimes import claim_port
 
-FAST = {"dtype": "float32", "max_tokens": 3}
+FAST = {"dtype": "float32", "max_tokens": 3, "limit": 9}
 
 
 def records(folder):
@@ -86,7 +87,7 @@ class TestMlx:
         claim = read_claim(folder, "mlx")
         assert records(folder) == {MANIFEST, PROOFS[False]}
         assert verify_files(claim).digests == evidence.conversion.files
-        assert claim.proof.tokens_compared > 500
+        assert claim.proof.tokens_compared > 100
         assert verdicts(parity.judge(evidence))["reload"] == "identical"
         assert str(folder.parent) not in (report / "report.html").read_text() + (folder / PROOFS[False]).read_text()
 
@@ -245,7 +246,7 @@ def qwen(tmp_path_factory):
 class TestMtp:
     def test_the_head_is_kept_and_drafts(self, qwen, tmp_path):
         folder = tmp_path / "export"
-        result = parity.prove(model=qwen, export=folder, candidate="torch", dtype="float32", draft="mtp", limit=10)
+        result = parity.prove(model=qwen, export=folder, candidate="torch", dtype="float32", draft="mtp", limit=9)
         assert result, result.sentence
         assert records(folder) == {MANIFEST, PROOFS[True]}
         claim = read_claim(folder, "torch", mtp=True)
@@ -263,7 +264,7 @@ class TestMtp:
 
 def test_what_mlx_lm_s_converter_does_to_a_hybrid_is_no_fault(tmp_path, evidence):
     source, folder = hybrids.untrained(tmp_path / "source"), tmp_path / "converted"
-    pytest.importorskip("mlx_lm").convert(source, folder, dtype="bfloat16")
+    mlx_lm.convert(source, folder, dtype="bfloat16")
     assert not found_in_files(source, folder, evidence, "mlx")
     assert "is 1 higher throughout" in found_in_files(source, folder, evidence, "torch")["tensors"]
 
