@@ -16,12 +16,14 @@ from relays import answering
 from parity_lib import ParityError, Sampling, Settings
 from parity_lib.collect.served import scored_places
 from parity_lib.engines.servers import client as clients
+from parity_lib.engines.servers.caller import Caller
 from parity_lib.engines.servers.client import Client
-from parity_lib.engines.servers.dialects import Ask, connect
+from parity_lib.engines.servers.dialects import Ask, Vllm, connect
 from parity_lib.engines.servers.replies import Reply, Step, read_completion, read_counters, read_llama_cpp
 from parity_lib.engines.servers.vetting import Row, as_listed, nonfinite, vet, vet_step
 from parity_lib.evidence.inputs import Encoded, Inputs
 from parity_lib.evidence.listed import server_errors, whole_kl
+from parity_lib.evidence.served import Probe
 from parity_lib.evidence.trace import Span, compare, summarize
 from parity_lib.privacy import scrub
 
@@ -34,6 +36,11 @@ QUICK = settings(max_examples=60, deadline=None, derandomize=True, database=None
 
 def recorded(name):
     return json.loads((REPLIES / f"{name}.json").read_text())
+
+
+def inputs_of(*prompts):
+    cases = [Encoded(id=str(number), kind="text", ids=ids) for number, ids in enumerate(prompts)]
+    return Inputs(workload="", available=1, task="causal", width=49_152, stop_ids=[], cases=cases, fingerprints={})
 
 
 @pytest.fixture(autouse=True)
@@ -73,6 +80,15 @@ def test_vllm_scores_a_prompt_and_its_own_token_is_not_taken_for_one_of_the_top(
     assert len(reply.prompt_steps) == reply.prompt_tokens - 1 == 4
     step = Step(alternatives=[*reply.prompt_steps[0].alternatives, (5, -4.0)])
     assert [token for token, _ in vet_step(step, None, 2, BY_ID)[0].alternatives] == [198, 5]
+
+
+def test_vllms_scores_of_a_prompt_land_on_the_positions_that_predict_them():
+    inputs = inputs_of([504, 3575, 282, 4649, 314])
+    with answering(lambda path, *_: "" if path == "/metrics" else recorded("vllm_completions")) as url:
+        probe = Probe(alternatives=2, takes_ids=True, scores_prompt=True)
+        rows = Caller(Vllm(Client(url, 5, 0), "smol", {}), probe, BY_ID, inputs).score(0, [])
+    firsts = {place: row.alternatives[0][0] for place, row in rows.items() if row.alternatives}
+    assert firsts == {0: 198, 2: 260, 3: 28, 4: 7042}
 
 
 def test_llama_cpps_drafted_tokens_are_missing_data():
@@ -177,8 +193,7 @@ def test_the_kl_of_a_budget_is_estimated_within_the_factor_that_widens_it():
 
 
 def test_mlx_lm_is_never_sent_a_prompt_one_token_short_of_another():
-    cases = [Encoded(id=str(length), kind="text", ids=list(range(length))) for length in (5, 20, 21)]
-    inputs = Inputs(workload="", available=3, task="causal", width=30, stop_ids=[], cases=cases, fingerprints={})
+    inputs = inputs_of(*(list(range(length)) for length in (5, 20, 21)))
     lengths = {place + 1 for places in scored_places(inputs, [0, 1, 2], apart=True).values() for place in places}
     assert len(lengths) > 6 and not {length + 1 for length in lengths} & (lengths | {5, 20, 21})
 

@@ -15,6 +15,7 @@ from test_notebooks import run
 import parity_lib
 from parity_lib import ParityError
 from parity_lib.engines.checkpoint import find_checkpoint
+from parity_lib.evidence.served import Drafts
 from parity_lib.report import server as shown
 from parity_lib.serving.runtimes import find_program, temporary_server
 from parity_lib.settings import DEFAULT_MODEL
@@ -68,6 +69,11 @@ class TestLlamaCpp:
         assert {"token ids", "prompt lengths", "cache hits", *in_float32(*PASSES, "sampling")} <= set(verdicts(result))
         assert noted(result, "its top 20 log-probabilities") and not noted(result, OF_LOGPROBS)
         assert shown.agreement(result).frame["same tokens"].min() > 0
+
+        for exchange in result.evidence.server.exchanges:
+            exchange.cached, exchange.nonfinite, exchange.drafts = 0, 1, Drafts(drafted=3, accepted=3)
+        found = verdicts(parity_lib.judge(result.evidence))
+        assert (found["cache hits"], found["drafts"], found["replies"]) == ("inconclusive", "inconclusive", "different")
 
     def test_the_notebook_passes_one_with_a_draft_model_and_keeps_no_key_or_port(self, files, llama, tmp_path):
         with with_drafts(files, "--api-key", KEY) as url:
@@ -203,6 +209,5 @@ def test_a_live_vllm_passes_with_prompt_lookup(judge):
     with temporary_server(
         "vllm", folder, extra=["--enforce-eager", "--speculative-config", lookup], context=512
     ) as url:
-        result = judge(url, model=DEFAULT_MODEL, speculative=True)
+        result = judge(url, model=DEFAULT_MODEL, speculative=True, caching=True)
     assert result.verdict == "equivalent" and result.evidence.server.probe.scores_prompt
-    assert "cache hits" in verdicts(result)
