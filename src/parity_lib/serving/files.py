@@ -108,7 +108,10 @@ def require_self_contained(pins: Pins) -> None:
 def _targets(folder: Path, name: str) -> set[str]:
     if not (name.endswith(".index.json") or name in ("config.json", "tokenizer_config.json")):
         return set()
-    document = read_json(folder / name)
+    try:
+        document = read_json(folder / name)
+    except ParityError:  # nor could a loader follow it anywhere
+        return set()
     document = document if isinstance(document, dict) else {}
     mapped, listed = document.get("weight_map"), document.get("fast_tokenizer_files")
     values = [*(mapped.values() if isinstance(mapped, dict) else ()), *(listed if isinstance(listed, list) else ())]
