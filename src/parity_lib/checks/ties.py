@@ -49,7 +49,7 @@ def measure_ties(evidence: Evidence, rung: Rung, tables: list[pd.DataFrame]) -> 
     errors = np.concatenate([table["gap_floor"] for table in tables])
     forward = rung.block("forward")
     if rung.weights == "unknown" and forward is not None and forward.error is not None:
-        errors = np.maximum(forward.error.gap, errors.mean())
+        errors = np.maximum(forward.error.gap[forward.told], errors.mean())
     limit = evidence.thresholds.ratio[rung.precision]
     usual = limit * float(np.sqrt(np.quantile(errors, evidence.thresholds.tie_quantile)))
     return Ties(usual, limit * float(np.sqrt(errors.max())), limit)
