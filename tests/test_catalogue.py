@@ -4,30 +4,43 @@ import plants
 import pytest
 from conftest import PLANTS, failing, reason, verdicts
 
+import parity_lib
+from parity_lib.checks.scoreboard import caught, scored
+
 FORWARD, ALONE, BATCH = "forward pass", "decoding alone", "decoding in a batch"
-DECODE_ONLY = {
+WHERE = {
+    "rope_base": {FORWARD},
+    "norm_epsilon": {FORWARD},
+    "rarest_tenth_suppressed": {FORWARD},
+    "four_bits": {FORWARD},
+    "two_bos_tokens": {"token ids"},
+    "prompt_cut_silently": {FORWARD},
     "decode_has_other_frequencies": {ALONE, BATCH},
+    "decode_position_off_by_one": {ALONE, BATCH},
     "only_row_0_written": {BATCH},
     "left_padding_attended": {BATCH},
 }
 
 
-@pytest.mark.parametrize("name", plants.FAULTS)
-def test_fault_is_different(check, name):
-    result = check(plants.FAULTS[name])
-    in_float32 = {check.removesuffix(" (float32)") for check in failing(result) if check.endswith("(float32)")}
-    assert result.verdict == "different"
-    if name in DECODE_ONLY:
-        assert in_float32 == DECODE_ONLY[name]
-    else:
-        assert FORWARD in in_float32
+@pytest.fixture(scope="module")
+def board(llama):
+    """In float32, where every fault must show. The other tests of this file climb from 16 bits."""
+    kinds = ["forward", "decoding", "inputs", "weights"]
+    return parity_lib.check_faults(model=llama, plants=kinds, dtype="float32", max_tokens=7)
 
 
-@pytest.mark.parametrize("name", plants.HONEST)
-def test_honest_difference_passes(check, name):
-    result = check(plants.HONEST[name])
-    assert result.passed, result
-    assert [rung.precision for rung in result.rungs] == ["bfloat16", "float32"]
+def test_every_fault_is_caught_and_no_honest_difference_is_blamed(board):
+    faults, honest = scored(board.evidence.scoreboard)
+    assert board.verdict == "equivalent", board
+    assert len(faults) >= 30 and all(caught(outcome, outcome.judged) for outcome in faults)
+    assert len(honest) >= 10 and {outcome.judged.verdict for outcome in honest} == {"equivalent"}
+
+
+@pytest.mark.parametrize("name", WHERE)
+def test_a_fault_shows_where_it_lives(board, name):
+    (outcome,) = (outcome for outcome in board.evidence.scoreboard.outcomes if outcome.name == name)
+    found = {check.name.partition(" (")[0] for check in outcome.judged.checks if check.verdict == "different"}
+    assert found - {"answers"} == WHERE[name]
 
 
 def test_only_the_climb_sees_a_small_fault(check):
@@ -38,12 +51,6 @@ def test_only_the_climb_sees_a_small_fault(check):
 
     found = verdicts(check(slightly_scaled))
     assert (found["forward pass (bfloat16)"], found["forward pass (float32)"]) == ("equivalent", "different")
-
-
-@pytest.mark.parametrize(("name", "verdict"), [("norm_epsilon", "different"), ("positions_shifted", "equivalent")])
-def test_float32_alone(check, name, verdict):
-    result = check(getattr(plants, name), dtype="float32")
-    assert (result.verdict, [rung.precision for rung in result.rungs]) == (verdict, ["float32"])
 
 
 def test_overflow_shows_in_float16_only(check):

@@ -126,6 +126,12 @@ def _notes(evidence: Evidence, board: Scoreboard) -> list[str]:
     notes = [MEANING]
     if hidden := [outcome for outcome in faults if outcome.alone and not caught(outcome, outcome.alone)]:
         notes.append(f"Without a float32 run, these faults were not caught: {names(hidden)}.")
+    by_signature = (each for each in faults if each.alone and each.alone.deciding.name.startswith("signatures"))
+    if known := [each for each in by_signature if each.suspect and caught(each, each.alone)]:
+        notes.append(
+            f"Without a float32 run, these were caught only because they are known suspects, and a new fault as small "
+            f"would hide: {names(known)}."
+        )
     if not honest:
         notes.append("No honest difference took effect, so little is known of false alarms.")
     if unfit := [outcome for outcome in board.outcomes if outcome.unfit]:

@@ -72,31 +72,35 @@ def slice_ratios(table: pd.DataFrame, mode: Mode, standard: Standard, prove: boo
         found = {name: values[kept] for name, values in found.items()}
         parts.append(found | {"facet": np.full(len(found["low"]), facet), "metric": np.full(len(found["low"]), metric)})
 
-    slices = pd.DataFrame({name: np.concatenate([part[name] for part in parts]) for name in parts[0]})
+    slices = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
     broad = (slices["cases"] >= thresholds.fewest_cases) & (slices["freedom"] >= thresholds.broad_freedom)
     required = prove & (broad | ((slices["facet"] == "all") & (slices["metric"] == "logits")))
-    slices["needs"] = np.fmax(slices["high"].where(required), slices["lenient"].where(slices["facet"] != ONE_POSITION))
+    wider = slices["facet"] != ONE_POSITION
+    slices["needs"] = np.fmax(np.where(required, slices["high"], np.nan), np.where(wider, slices["lenient"], np.nan))
     shows = [slices["low"] > limit, slices["needs"] >= limit]
     slices["verdict"] = np.select(shows, ["different", "inconclusive"], "equivalent")
-    return slices[COLUMNS]
+    return pd.DataFrame({name: slices[name] for name in COLUMNS})
 
 
-def _facets(table: pd.DataFrame, mode: Mode) -> dict[str, Any]:
+def _facets(table: pd.DataFrame, mode: Mode) -> dict[str, list[str]]:
+    def worded(words: str, *columns: str) -> list[str]:
+        return list(map(words.format, *(table[column].tolist() for column in columns)))
+
     facets = {
         "all": [OVERALL] * len(table),
-        "positions": table["position"].map(_position_band),
-        "kind": "in " + table["kind"] + " cases",
-        "case": 'in case "' + table["case"] + '"',
-        ONE_POSITION: "at position " + table["position"].astype(str) + ' of case "' + table["case"] + '"',
+        "positions": list(map(_position_band, table["position"].tolist())),
+        "kind": worded("in {} cases", "kind"),
+        "case": worded('in case "{}"', "case"),
+        ONE_POSITION: worded('at position {} of case "{}"', "position", "case"),
     }
     if "question" in table:
-        facets["question"] = 'for the question "' + table["question"] + '"'
+        facets["question"] = worded('for the question "{}"', "question")
     if "request" in table:
-        facets["request"] = 'for the request "' + table["request"] + '"'
+        facets["request"] = worded('for the request "{}"', "request")
     if mode not in SCORING:
-        facets["step"] = np.where(table["step"] == 0, "at the first generated token", "after the first generated token")
+        facets["step"] = [f"{'after' if step else 'at'} the first generated token" for step in table["step"].tolist()]
     if "batch_row" in table:
-        facets["batch row"] = "in row " + table["batch_row"].astype(str) + " of a batch"
+        facets["batch row"] = worded("in row {} of a batch", "batch_row")
     return {facet: labels for facet, labels in facets.items() if facet == "all" or len(set(labels)) > 1}
 
 
@@ -107,12 +111,14 @@ def _position_band(position: int) -> str:
 
 def overall(slices: pd.DataFrame, metric: str) -> Any:
     """The row of one metric over all positions, or None if it was not measured."""
-    rows = slices[(slices["facet"] == "all") & (slices["metric"] == metric)]
-    return rows.iloc[0] if len(rows) else None
+    rows = np.flatnonzero((slices["facet"].to_numpy() == "all") & (slices["metric"].to_numpy() == metric))
+    return slices.iloc[rows[0]] if len(rows) else None
 
 
 def objection(slices: pd.DataFrame, limit: float) -> tuple[Verdict, str] | None:
     """The worst that the slices show, in words; None if they show nothing amiss."""
+    if set(slices["verdict"].tolist()) <= {"equivalent"}:
+        return None
     different = slices[slices["verdict"] == "different"]
     if len(different):
         everywhere, worst = different[different["facet"] == "all"], _plainest(different)
@@ -127,13 +133,11 @@ def objection(slices: pd.DataFrame, limit: float) -> tuple[Verdict, str] | None:
         there = f", and {figure(peak['ratio'])} times {peak['slice']}" if peak["ratio"] > 1.5 * first["ratio"] else ""
         return "different", f"{_words(first)}{there}; the limit is {figure(limit)}"
     doubtful = slices[slices["verdict"] == "inconclusive"]
-    if len(doubtful):
-        row = doubtful.loc[doubtful["low"].idxmax()]
-        return "inconclusive", (
-            f"{_words(row)}, and {count(row['cases'], 'case')} cannot tell that from the limit of {figure(limit)} "
-            f"(it lies between {figure(row['low'])} and {figure(row['high'])}); more cases of that kind would settle it"
-        )
-    return None
+    row = doubtful.loc[doubtful["low"].idxmax()]
+    return "inconclusive", (
+        f"{_words(row)}, and {count(row['cases'], 'case')} cannot tell that from the limit of {figure(limit)} "
+        f"(it lies between {figure(row['low'])} and {figure(row['high'])}); more cases of that kind would settle it"
+    )
 
 
 def _plainest(slices: pd.DataFrame) -> Any:

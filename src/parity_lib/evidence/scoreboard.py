@@ -17,6 +17,8 @@ class Judged(BaseModel):
     checks: list[Check]
     growth: list[tuple[int, Verdict]]
     """The tokens that the candidate ran and the verdict, for the first case, the first 2, 4, 8 and so on, and all."""
+    signature: float | None = None
+    """The largest share of its squared error that one suspect accounts for. They are tried on all cases only."""
 
     @property
     def verdict(self) -> Verdict:
@@ -73,7 +75,9 @@ class Outcome(BaseModel):
 
     name: str
     kind: Kind
-    about: str
+    about: str = ""
+    suspect: bool = False
+    """Whether it is among the suspects, whose signatures parity looks for."""
     expected: Verdict
     """`equivalent` for an honest difference, and `inconclusive` for a fast path that never runs."""
     parameters: dict[str, Any] = {}

@@ -1,6 +1,6 @@
 """Faults of speculation and sampling, and honest variants, planted in parity's own loop.
 
-Each reaches parity as a user's `generate` does: it shows tokens and cycles, and hides its models.
+Each reaches parity as a user's `generate` does: it shows tokens, cycles and log-probabilities, and hides its models.
 """
 
 from collections.abc import Callable
@@ -9,6 +9,7 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+from scipy.special import log_softmax
 
 from parity_lib.arrays import Array
 from parity_lib.engines.drafters import Draft, Lookup, SmallModel
@@ -23,8 +24,7 @@ from parity_lib.sampling import Generation, Sampling, distribution, draw
 MakeRows = Callable[[list[list[int]]], Rows]
 
 DEPTH = 4
-GREEDY = {"speculative": True, "max_tokens": 24}
-"""Tokens alone must be many."""
+GREEDY = {"speculative": True, "max_tokens": 16}
 SAMPLED = GREEDY | {"dtype": "float32", "temperature": 1.0}
 
 
@@ -40,8 +40,8 @@ def build(kind: type[Loop], target: MakeRows, drafter: MakeRows | None, width: i
 
 
 class Speculator:
-    def __init__(self, kind: type[Loop], target: Any, drafter: Any = None) -> None:
-        self.width = target.config.get_text_config().vocab_size
+    def __init__(self, kind: type[Loop], target: Any, drafter: Any = None, tokens_only: bool = False) -> None:
+        self.width, self.tokens_only = target.config.get_text_config().vocab_size, tokens_only
         self.loop = build(kind, partial(CachedRows, target), drafter and partial(CachedRows, drafter), self.width)
 
     def settle(self, surroundings: Surroundings) -> None:
@@ -54,7 +54,12 @@ class Speculator:
 
     def generate(self, prompts: list[list[int]], sampling: Sampling) -> list[Generation]:
         generations = self.loop.generate(prompts, replace(sampling, depth=DEPTH))
-        return [Generation(each.tokens, cycles=each.cycles) for each in generations]
+        return [Generation(each.tokens, self._logprobs(each), each.cycles) for each in generations]
+
+    def _logprobs(self, generation: Generation) -> list[float] | None:
+        if self.tokens_only:
+            return None
+        return log_softmax(generation.logits.astype(float), axis=1)[range(len(generation.tokens)), generation.tokens]
 
 
 class NoRewind(Loop):
@@ -62,9 +67,12 @@ class NoRewind(Loop):
         pass
 
 
-class NoRewindPast64(Loop):
+class NoRewindPast8(Loop):
+    past = 8
+
     def rewind(self, target: Rows, rejected: list[int], branches: list[Branch]) -> None:
-        target.rewind([count * (len(branch.tokens) <= 64) for count, branch in zip(rejected, branches, strict=True)])
+        early = (len(branch.tokens) <= self.past for branch in branches)
+        target.rewind([count * kept for count, kept in zip(rejected, early, strict=True)])
 
 
 class RowsRewoundAlike(Loop):
@@ -140,12 +148,7 @@ def _plant(name: str, loop: type[Loop], claim: str, parameters: dict[str, Any], 
 
 
 _plant("no_rewind", NoRewind, "leaves rejected drafts in its cache", GREEDY)
-_plant(
-    "no_rewind_past_64",
-    NoRewindPast64,
-    "leaves rejected drafts in its cache after 64 tokens",
-    GREEDY | {"long_tokens": 96},
-)
+_plant("no_rewind_late", NoRewindPast8, "leaves rejected drafts in its cache once it has made 8 tokens", GREEDY)
 _plant("rows_rewound_alike", RowsRewoundAlike, "takes back no more in any row of a batch than in the first", GREEDY)
 _plant("first_draft_unchecked", FirstDraftUnchecked, "always accepts the first draft of a block", GREEDY)
 _plant("stop_inside_block_ignored", StopInsideBlockIgnored, "looks for a stop token only at the end of a block", GREEDY)

@@ -15,9 +15,4 @@ def _names(value: Any) -> Any:
 
 
 class ScoreboardSettings(BaseModel):
-    plants: Annotated[list[Text], BeforeValidator(_names), Field(min_length=1)] = [
-        "forward",
-        "decoding",
-        "inputs",
-        "weights",
-    ]
+    plants: Annotated[list[Text], BeforeValidator(_names), Field(min_length=1)] = ["forward", "weights", "inputs"]

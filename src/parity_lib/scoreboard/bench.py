@@ -1,0 +1,166 @@
+"""Put each plant through `record`, `measure` and `judge`, as any candidate is."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from parity_lib.checks.judge import judge
+from parity_lib.checks.result import Result
+from parity_lib.checks.signatures import fit
+from parity_lib.checks.verdicts import Verdict
+from parity_lib.collect.diagnosis import _could_hide_a_fault, detect
+from parity_lib.collect.measure import measure
+from parity_lib.collect.passes import scores_path
+from parity_lib.collect.prepare import tokenize
+from parity_lib.collect.record import record
+from parity_lib.errors import EngineError
+from parity_lib.evidence.inputs import Inputs
+from parity_lib.evidence.records import Evidence, Recording
+from parity_lib.evidence.scoreboard import Judged, Margin, Outcome, PeerFigures, Scoreboard
+from parity_lib.evidence.scores import Scores
+from parity_lib.faults.registry import Fault
+from parity_lib.precision import Precision
+from parity_lib.privacy import scrub
+from parity_lib.scoreboard.effects import effect_of
+from parity_lib.scoreboard.peers import peer_figures
+from parity_lib.scoreboard.plants import STOCK, Planted, UnfitError
+from parity_lib.scoreboard.reference import SharedReference
+from parity_lib.scoreboard.subsets import growing, tokens_run
+from parity_lib.settings import Settings
+from parity_lib.workloads import Workload
+
+PARAMETERS = (
+    "model", "plants", "dtype", "device", "workload", "limit", "max_tokens", "samples", "draft", "seed",
+    "trust_remote_code",
+)  # fmt: skip
+IN_THE_LOGITS = ("forward", "weights")
+"""The kinds that the peers' rules are meant for."""
+SCORED_ONLY = (*IN_THE_LOGITS, "inputs", "budget")
+DRAFTING = ("speculation", "sampling")
+NOT_DECODED = "No plant lives in decoding, so the honest differences were scored and not decoded."
+
+
+@dataclass
+class Control:
+    recording: Recording
+    verdict: Verdict
+
+
+class Bench:
+    """One model and workload, with the reference and the controls that the plants share."""
+
+    def __init__(self, workload: Workload, inputs: Inputs, plants: Sequence[Fault], settings: Settings) -> None:
+        self.workload, self.inputs, self.settings = workload, inputs, settings
+        self.decodes = inputs.task == "causal" and any(entry.kind not in SCORED_ONLY for entry in plants)
+        self.notes = dict.fromkeys([NOT_DECODED] if inputs.task == "causal" and not self.decodes else [])
+        self.reference = SharedReference(settings, inputs)
+        self.controls: dict[tuple[Any, ...], Control] = {}
+
+    def run(self, entry: Fault) -> Outcome:
+        """A plant that does not fit the model, or that raises, is recorded as such and does not stop the others."""
+        parameters = dict(entry.parameters)
+        outcome = Outcome(
+            **{name: getattr(entry, name) for name in ("name", "kind", "expected", "parameters", "suspect")}
+        )
+        # Decoding gives an honest path more chances to be blamed, and a fault in the forward pass is caught without it.
+        decodes = entry.kind not in SCORED_ONLY or (outcome.honest and self.decodes)
+        parameters["draft"] = (self.settings.draft or "lookup") if entry.kind in DRAFTING else None
+        candidate = Planted(entry, self.settings)
+        control_of = partial(self._control, entry.control or STOCK, parameters | {"budget": None}, decodes)
+        try:
+            settings, recording = self._record(candidate, parameters, decodes)
+        except UnfitError as error:
+            return outcome.model_copy(update={"unfit": str(error).removeprefix("candidate: ")})
+        except EngineError as error:
+            control_of()  # if that raises too, the plant is not the cause, and the run stops
+            return outcome.model_copy(update={"error": scrub(str(error))})
+        control = control_of()
+        outcome.about, outcome.control = candidate.about, control.verdict
+        outcome.effect = effect_of(recording, control.recording)
+        self._score(outcome, recording, settings)
+        recording._scratch.scratch.remove()
+        return outcome
+
+    def _record(self, candidate: Planted, parameters: dict[str, Any], decodes: bool) -> tuple[Settings, Recording]:
+        settings, inputs = Settings(**dict(self.settings) | parameters | {"candidate": candidate}), self.inputs
+        if inputs.task != "causal" and decodes:
+            raise UnfitError("the model does not decode")
+        if {"max_tokens", "long_tokens"} & set(parameters):
+            inputs = tokenize(self.workload, settings)
+        if not decodes:
+            scored = [case.model_copy(update={"decode": False}) for case in inputs.cases]
+            inputs = inputs.model_copy(update={"cases": scored})
+        return settings, record(self.workload, inputs, settings)
+
+    def _measure(self, recording: Recording, settings: Settings) -> Evidence:
+        return measure(recording, recording.inputs, settings, self.reference.serving(settings, recording.inputs))
+
+    def _control(self, entry: Fault, parameters: dict[str, Any], decodes: bool) -> Control:
+        """One that was decoded also serves the plants that are only scored."""
+        keys = [(entry.name, str(sorted(parameters.items())), decoded) for decoded in (True, decodes)]
+        if keys[0] in self.controls:
+            return self.controls[keys[0]]
+        if keys[1] not in self.controls:
+            settings, recording = self._record(Planted(entry, self.settings), parameters, decodes)
+            self.controls[keys[1]] = Control(recording, judge(self._measure(recording, settings)).verdict)
+            recording._scratch.scratch.remove()
+        return self.controls[keys[1]]
+
+    def _score(self, outcome: Outcome, recording: Recording, settings: Settings) -> None:
+        evidence = self._measure(recording, settings)
+        result = judge(evidence)
+        outcome.judged, outcome.margins = _judged(result), _margins(result)
+        if len({run.asked for run in recording.runs}) > 1:
+            outcome.alone = _judged(self._without_float32(evidence, settings))
+        if outcome.kind in IN_THE_LOGITS:
+            outcome.peers = {run.precision: self._peers(recording, run.asked, run.precision) for run in recording.runs}
+
+    def _without_float32(self, whole: Evidence, settings: Settings) -> Result:
+        """As `diagnose` goes on for a candidate that has none, short of the search for a cause."""
+        result = judge(evidence := whole.model_copy(update={"rungs": whole.rungs[:1]}))
+        if not _could_hide_a_fault(result):
+            return result
+        evidence.diagnosis = detect(evidence, settings, self.reference)
+        self.notes |= dict.fromkeys(evidence.diagnosis.notes)
+        return judge(evidence)
+
+    def _peers(self, recording: Recording, asked: Precision, precision: Precision) -> PeerFigures:
+        cases, folder = range(len(self.inputs.cases)), recording._scratch.folder(asked)
+        own = [Scores(scores_path(folder, "forward", case)) for case in cases]
+        others = self.reference.whole_logits([self.inputs.span(case) for case in cases], precision)
+        return peer_figures([path.logits for path in paths] for paths in zip(own, *others, strict=True))
+
+    def evidence(self, outcomes: Sequence[Outcome]) -> Evidence:
+        reference, public = self.reference.serving(self.settings, self.inputs), self.settings.public()
+        reference.exact([self.inputs.span(0)], None)  # so that it is described, even if no plant fitted
+        return Evidence(
+            parameters={name: public.get(name, getattr(self.settings, name)) for name in PARAMETERS},
+            reference=reference.side,
+            candidate=reference.side.model_copy(update={"engine": "torch, with each plant"}),
+            inputs=self.inputs,
+            mismatches=None,
+            rungs=[],
+            words={},
+            notes=list(self.notes),
+            scoreboard=Scoreboard(outcomes=list(outcomes)),
+        )
+
+
+def _judged(result: Result) -> Judged:
+    growth = [(tokens_run(part), judge(part).verdict) for part in growing(result.evidence)]
+    lineup = result.evidence.diagnosis and result.evidence.diagnosis.detection
+    return Judged(
+        checks=result.checks,
+        growth=[*growth, (tokens_run(result.evidence), result.verdict)],
+        signature=max(fit(lineup, trial).share for trial in lineup.trials) if lineup else None,
+    )
+
+
+def _margins(result: Result) -> dict[Precision, Margin]:
+    slices, margins = result.slices(), {}
+    for precision, table in slices.groupby("precision", sort=False) if len(slices) else ():
+        overall = table.query("facet == 'all' and metric == 'logits'")["ratio"]
+        if len(overall):
+            margins[precision] = Margin(ratio=overall.max(), shown=table["low"].max(), needs=table["needs"].max())
+    return margins

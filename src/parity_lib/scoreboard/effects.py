@@ -1,0 +1,39 @@
+"""Whether a plant took effect. This compares bits and tokens, and does not ask the judge."""
+
+from collections.abc import Iterator
+
+from parity_lib.checks.rung import NAMES
+from parity_lib.evidence.records import Item, Recording, Run
+
+
+def effect_of(planted: Recording, control: Recording) -> str | None:
+    """The first way in which its outputs are not its control's. Only what both ran is compared."""
+    if planted.own and planted.own.differing:
+        return f"other token ids in {len(planted.own.differing)} of {len(planted.inputs.cases)} cases"
+    controls = {run.asked: run for run in control.runs}
+    found = (words for run in planted.runs if run.asked in controls for words in _changes(run, controls[run.asked]))
+    return next(found, None)
+
+
+def _changes(run: Run, control: Run) -> Iterator[str]:
+    for section in run.sections:
+        if (other := control.section(section.mode)) is None:
+            continue
+        pairs = list(zip(section.items, other.items, strict=False))
+        changed = [what for pair in pairs if (what := _change(*pair))]
+        if changed:
+            yield f"{NAMES[section.mode]} ({run.asked}): other {changed[0]} in {len(changed)} of {len(pairs)}"
+    if run.reuse and control.reuse:
+        hits, others = (sum(request.cached or 0 for request in each.requests) for each in (run.reuse, control.reuse))
+        if hits != others:
+            yield f"{hits:,} tokens came from its cache, and {others:,} from its control's"
+
+
+def _change(item: Item, other: Item) -> str | None:
+    if item.tokens != other.tokens or item.ending != other.ending:
+        return "tokens"
+    if item.digest and other.digest and item.digest != other.digest:
+        return "logits"
+    if item.logprobs != other.logprobs:
+        return "log-probabilities"
+    return "drafts" if item.cycles != other.cycles else None
