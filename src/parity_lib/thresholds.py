@@ -78,7 +78,7 @@ class Thresholds(BaseModel):
     """A signature is found where the error is shown to hold this much of it."""
     signature_share: float = 0.1
     """It must also account for this share of the squared error: rounding, too, leans a little one way or another."""
-    reproduced: dict[Precision, float] = {"float32": 6.0, "float16": 1.3, "bfloat16": 1.3}
+    reproduced: dict[Precision, float] = {"float32": 6.0, "float16": 1.2, "bfloat16": 1.2}
     """A suspect is named only if the error is at most this multiple of the floor once the reference has its fault."""
     unexplained: dict[Precision, float] = {"float32": 1e-4, "float16": 5e-3, "bfloat16": 5e-3}
     """A faulty model rounds differently, so this share of the squared error may remain on top of that."""
