@@ -25,6 +25,10 @@ runs:
 
   - notebook: grammar
 
+  - notebook: checkpoint
+    parameters:
+      dtype: float32
+
   - notebook: server
     prepare:
       - python examples/to_gguf.py HuggingFaceTB/SmolLM2-135M-Instruct build/smol-135m-f32.gguf
