@@ -15,12 +15,15 @@ from hypothesis import strategies as st
 
 import parity_lib
 from parity_lib.checks.location import failing_stages
+from parity_lib.checks.signatures import detected
 from parity_lib.collect import diagnosis as steps
 from parity_lib.collect.search import roundest
+from parity_lib.evidence.diagnosis import Lineup, Trial
 from parity_lib.faults import registry
 from parity_lib.faults.registry import Fault, faults
 from parity_lib.faults.site import stock
 from parity_lib.report import diagnosis as shown
+from parity_lib.thresholds import Thresholds
 
 FAULTS = faults()
 FEW = ["proverb", "sql", "tide-63"]
@@ -187,6 +190,20 @@ def test_signatures_find_a_fault_under_the_limit_and_pass_an_honest_path(check):
     assert "found" in set(shown.signatures(found).frame["signature"])
     honest = check(hidden(FAULTS["eager_attention"], float32=False), diagnose=True)
     assert verdicts(honest)["signatures (bfloat16)"] == "equivalent" and honest.passed and not honest.causes
+
+
+def test_a_lean_that_the_stock_path_shares_or_that_is_far_under_the_floor_is_no_fault():
+    def found(error, stock):
+        rng = np.random.default_rng(0)
+        signature = rng.normal(size=(320, 16))
+        errors = error * (signature + rng.normal(size=signature.shape))
+        sums = {"size": signature**2 / 100, "along": signature * errors / 10, "left": (errors - signature / 10) ** 2}
+        sums |= {"control": stock * sums["along"]}
+        trial = Trial(changes=[], **{name: values.mean(axis=1) for name, values in sums.items()})
+        columns = {"stretches": np.arange(320) // 16, "error": (errors**2).mean(axis=1), "floor": np.ones(320)}
+        return bool(detected(Lineup(precision="bfloat16", cases=[], trials=[trial], **columns), Thresholds()))
+
+    assert [found(1, 0), found(1, 0.9), found(0.1, 0)] == [True, False, False]
 
 
 def test_a_suspect_of_ones_own_is_one_function(explain, monkeypatch):

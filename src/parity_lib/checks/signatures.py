@@ -12,6 +12,8 @@ from parity_lib.thresholds import Thresholds
 TOUCHED = 0.02
 """A suspect touches a stretch where its signature is this share of its largest, both taken against the floor."""
 MOST = 0.5
+SHARED = 0.33
+"""Rounding the weights leans every path the same way. A lean is no fault if the stock path has this much of it."""
 
 
 @dataclass(frozen=True)
@@ -67,7 +69,11 @@ def detected(lineup: Lineup, thresholds: Thresholds) -> list[Fit]:
     """The signatures that the error is shown to hold, in a size that rounding does not give. The strongest first."""
 
     def shown(each: Fit, share: float) -> bool:
-        if each.freedom < 1 or each.share < share:
+        # A path that is finer than the floor may lean as it likes, so long as that is small beside the floor.
+        if each.freedom < 1 or each.share * min(each.error, 1) ** 2 < share:
+            return False
+        control = each.trial.control
+        if control is not None and control.sum() / each.trial.along.sum() > SHARED:
             return False
         slope = abs(each.slope) if each.trial.either_way else each.slope
         by_chance = special.stdtrit(each.freedom, 1 - thresholds.signature_false_alarm / (2 * len(lineup.trials)))

@@ -47,10 +47,13 @@ def _for_detection(passages: Iterable[Passage]) -> list[Passage]:
 
 def detection(bench: Bench, passages: Iterable[Passage], analysis: RungAnalysis) -> Lineup:
     chosen = _for_detection(passages)
-    probe, *trial_runs = (
-        Probe(bench, some, analysis.precision, analysis.limit)
-        for some in (chosen, [min(chosen, key=lambda each: each.cost)], chosen[:1])
-    )
+    # With one short row for each case, any bias of rounding would pass for the bias of some suspect.
+    one_row = analysis.evidence.inputs.task in ("classifier", "decision")
+    probe = Probe(bench, chosen, analysis.precision, analysis.limit, unbiased=one_row)
+    trial_runs = [
+        Probe(bench, [each], analysis.precision, analysis.limit)
+        for each in (min(chosen, key=lambda each: each.cost), chosen[0])
+    ]
     trials = []
     for suspect in track([each for each in bench.suspects() if each.detects], "diagnosis: signatures"):
         for change in [smallest_step(suspect)] if suspect.step else map(suspect.at, suspect.values):

@@ -45,6 +45,8 @@ class Passage:
     floor: Array
     """For each row, the variance that rounding gives one of those numbers."""
     positions: Array
+    stock: Array | None = None
+    """The stock path's sketches, where the evidence has them."""
 
     @property
     def cost(self) -> int:
@@ -68,7 +70,8 @@ def passages_of(block: Block, table: pd.DataFrame, inputs: Inputs) -> dict[int, 
         if np.isfinite(seen[rows]).any():
             span, case = alone(block.items[item].span(inputs, block.mode)), table["case"].iloc[rows[0]]
             own_ids, positions = None if ids is None else ids[rows].clip(0), table["position"].to_numpy()[rows]
-            found[int(item)] = Passage(int(item), case, span, own_ids, seen[rows], floor[rows], positions)
+            stock = block.stock.sketch[rows] if ids is None and block.stock is not None else None
+            found[int(item)] = Passage(int(item), case, span, own_ids, seen[rows], floor[rows], positions, stock)
     return found
 
 
@@ -139,8 +142,12 @@ def open_bench(reference: Reference, weights: Weights | None, tensors: Path | No
 class Probe:
     """Some passages. Errors and signatures are `[rows, numbers]`, weighted so that their plain sums can be compared."""
 
-    def __init__(self, bench: Bench, passages: Sequence[Passage], precision: Precision, limit: float) -> None:
+    def __init__(
+        self, bench: Bench, passages: Sequence[Passage], precision: Precision, limit: float, unbiased: bool = False
+    ) -> None:
+        """`unbiased` leaves out what all rows have in common."""
         self.bench, self.passages, self.precision = bench, list(passages), precision
+        self.unbiased = unbiased
         seen = np.concatenate([each.seen for each in passages])
         self.base = self._outputs([])
         self.valid = np.isfinite(seen) & np.isfinite(self.base)
@@ -151,6 +158,8 @@ class Probe:
         weight[self.rows] = _weights(error[self.rows], floor[self.rows], precision, limit)
         self.scale = np.sqrt(weight / numbers)[:, None]
         self.error, self.floor = self._weighted(seen), weight * floor
+        stocks = [each.stock for each in passages if each.stock is not None]
+        self.stock = self._weighted(np.concatenate(stocks)) if stocks and precision != "float32" else None
         places = [(index, position // STRETCH) for index, each in enumerate(passages) for position in each.positions]
         self.stretches = np.unique(np.array(places)[self.rows], axis=0, return_inverse=True)[1].reshape(-1)
 
@@ -171,6 +180,8 @@ class Probe:
         if self.passages[0].ids is not None and difference.shape[1] > 1:
             mean = difference.sum(axis=1, keepdims=True) / np.maximum(self.valid.sum(axis=1, keepdims=True), 1)
             difference = (difference - mean) * self.valid
+        if self.unbiased:
+            difference = (difference - difference.sum(axis=0) / np.maximum(self.valid.sum(axis=0), 1)) * self.valid
         return difference * self.scale
 
     def signature(self, changes: Sequence[Change]) -> Array:
@@ -182,6 +193,7 @@ class Probe:
     def trial(self, changes: Sequence[Change], either_way: bool = False) -> Trial:
         signature = self.signature(changes)
         sums = {"size": signature**2, "along": signature * self.error, "left": (self.error - signature) ** 2}
+        sums |= {} if self.stock is None else {"control": signature * self.stock}
         return Trial(
             changes=list(changes), either_way=either_way, **{name: self._sums(each) for name, each in sums.items()}
         )

@@ -41,6 +41,8 @@ class Trial(BaseModel):
     """Of the signature times the candidate's error."""
     left: np.ndarray
     """Of the error less the signature, squared."""
+    control: np.ndarray | None = None
+    """Of the signature times the stock path's error, where that is known."""
     either_way: bool = False
     """Its value is one small step from the reference's, and stands for any number of steps up or down."""
 
