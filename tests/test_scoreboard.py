@@ -145,10 +145,10 @@ def objecting(change):
     truth = 4 * rng.normal(size=(30, 200)).astype(np.float32)
     stock = truth + 1e-3 * rng.normal(size=truth.shape).astype(np.float32)
     candidate = change(stock.copy(), truth)
-    figures = peer_figures([[logits[rows] for logits in (candidate, truth, stock, truth)] for rows in np.s_[:10, 10:]])
+    figures = peer_figures([[logits[rows] for logits in (candidate, stock, truth)] for rows in np.s_[:10, 10:]])
     found = {rule.name for rule in RULES if rule.objects(figures, "float32")}
     if np.isfinite(candidate).all():
-        assert figures.pearson == pytest.approx(np.corrcoef(candidate.ravel(), truth.ravel())[0, 1])
+        assert figures.pearson == pytest.approx(np.corrcoef(candidate.ravel(), stock.ravel())[0, 1])
         tensors = map(torch.tensor, (stock, candidate, truth.astype(float)))
         assert ("PyTorch" not in found) == torch._dynamo.utils.same(*tensors)
     return found
@@ -168,7 +168,7 @@ RATIOS = {"Polygraphy", "FlashAttention", "PyTorch"}
 @pytest.mark.parametrize(
     ("change", "rules"),
     [
-        (lambda stock, truth: truth, set()),
+        (lambda stock, truth: stock, set()),
         (lambda stock, truth: truth + 1.9 * (stock - truth), {"Polygraphy"}),
         (lambda stock, truth: truth + 2.1 * (stock - truth), RATIOS),
         (lambda stock, truth: stock + 1, RATIOS | {"llama.cpp"}),

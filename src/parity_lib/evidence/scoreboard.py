@@ -55,9 +55,9 @@ class PeerFigures(BaseModel):
 
     finite: bool
     beyond_tolerance: int
-    """How many logits are over both an absolute and a relative 1e-5 from the reference's."""
+    """How many logits are over both an absolute and a relative 1e-5 from the stock path's."""
     other_top: int
-    """At how many positions the likeliest token is not the reference's."""
+    """At how many positions the likeliest token is not the stock path's."""
     wide_forks: int
     """In how many cases, at the first such position, one side's token is not in the other's top 5."""
     nmse: float

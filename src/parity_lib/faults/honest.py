@@ -2,6 +2,7 @@
 
 import math
 import sys
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -64,8 +65,9 @@ def keys_reversed(site: Site) -> None:
 
 @honest("adds 100 to all logits")
 def constant_added(site: Site) -> None:
-    head = some(filter(None, [site.model.get_output_embeddings()]), "head over its vocabulary")[0]
-    site.after(head, lambda logits: logits + 100)
+    """To what the model returns: a cap or a scale may follow its head."""
+    some(filter(None, [site.model.get_output_embeddings()]), "head over its vocabulary")
+    site.after(site.model, lambda output: replace(output, logits=output.logits + 100))
 
 
 @honest("shifts all positions by 4,000, which RoPE does not see")

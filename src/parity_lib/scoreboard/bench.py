@@ -110,7 +110,7 @@ class Bench:
     def _score(self, outcome: Outcome, recording: Recording, settings: Settings) -> None:
         evidence = self._measure(recording, settings)
         result = judge(evidence)
-        outcome.judged, outcome.margins = _judged(result), _margins(result)
+        outcome.judged, outcome.margins = _judged(result), {} if outcome.kind == "inputs" else _margins(result)
         if len({run.asked for run in recording.runs}) > 1:
             outcome.alone = _judged(self._without_float32(evidence, settings))
         if outcome.kind in IN_THE_LOGITS:

@@ -13,25 +13,25 @@ VLLM_TOP = 5
 
 
 def peer_figures(cases: Iterable[Sequence[Array]]) -> PeerFigures:
-    """For each case, the logits of the candidate, the reference, the stock path and float64. Errors are pooled."""
+    """For each case, the logits of the candidate, the stock path at its precision and float64. Errors are pooled."""
     finite = close = True
     beyond = other_top = wide = 0
     nmse, largest, squares, moments = 0.0, np.zeros(2), np.zeros(2), np.zeros(6)
-    for candidate, reference, stock, truth in cases:
+    for candidate, stock, truth in cases:
         if not np.isfinite(candidate).all():
             finite = False
             continue
-        error = np.abs(candidate - reference)
-        beyond += int(np.count_nonzero(error > POLYGRAPHY_TOLERANCE * np.maximum(np.abs(reference), 1)))
-        close = close and bool((np.abs(stock - candidate) <= PYTORCH_TOLERANCE * (1 + np.abs(candidate))).all())
-        forks = np.flatnonzero(candidate.argmax(axis=1) != reference.argmax(axis=1))
+        error = np.abs(candidate - stock)
+        beyond += int(np.count_nonzero(error > POLYGRAPHY_TOLERANCE * np.maximum(np.abs(stock), 1)))
+        close = close and bool((error <= PYTORCH_TOLERANCE * (1 + np.abs(candidate))).all())
+        forks = np.flatnonzero(candidate.argmax(axis=1) != stock.argmax(axis=1))
         other_top += len(forks)
-        wide += any(_is_wide(candidate[row], reference[row]) for row in forks[:1])
-        nmse = max(nmse, _squares(error[-1]) / _squares(reference[-1]))
+        wide += any(_is_wide(candidate[row], stock[row]) for row in forks[:1])
+        nmse = max(nmse, _squares(error[-1]) / _squares(stock[-1]))
         for path, logits in enumerate((candidate, stock)):
             off = np.abs(logits - truth)
             largest[path], squares[path] = max(largest[path], off.max()), squares[path] + _squares(off)
-        x, y = candidate.ravel().astype(float), reference.ravel().astype(float)
+        x, y = candidate.ravel().astype(float), stock.ravel().astype(float)
         moments += [len(x), x.sum(), y.sum(), x @ x, y @ y, x @ y]
     size = max(moments[0], 1)
     _, x, y, xx, yy, xy = moments / size

@@ -10,7 +10,7 @@ from parity_lib.engines.checkpoint import Checkpoint, find_checkpoint
 from parity_lib.engines.spec import TORCH, require_extra
 from parity_lib.errors import ParityError, suggest
 from parity_lib.evidence.scoreboard import Kind
-from parity_lib.faults.registry import Fault, NotApplicableError, Surroundings, faults
+from parity_lib.faults.registry import Fault, NotApplicableError, Surroundings, Value, faults
 from parity_lib.precision import Precision
 from parity_lib.settings import Settings
 
@@ -37,6 +37,10 @@ def choose_plants(settings: Settings) -> list[Fault]:
     return sorted(chosen, key=lambda entry: (KINDS.index(entry.kind), entry.expected != "equivalent"))
 
 
+def _worded(value: Value) -> str:
+    return f"{value:.10g}" if isinstance(value, float) else str(value)
+
+
 class Planted:
     """A candidate function: the model as the reference loads it, with one plant."""
 
@@ -54,7 +58,7 @@ class Planted:
         loaded, drafting = load(find_checkpoint(model, self.settings.trust_remote_code)), drafting_of(self.settings)
         try:
             if values := self.entry.values(loaded):
-                self.about = self.entry.claim.format(value=values[0], own=self.entry.own(loaded))
+                self.about = self.entry.claim.format(value=_worded(values[0]), own=_worded(self.entry.own(loaded)))
             planted = self.entry.plant(loaded)
             if hasattr(planted, "settle"):
                 drafter = partial(load, drafting.checkpoint) if drafting and drafting.checkpoint else None

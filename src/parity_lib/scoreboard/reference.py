@@ -42,7 +42,6 @@ class SharedReference(Reference):
         return self.decoded[key]
 
     def whole_logits(self, spans: list[Span], precision: Precision) -> list[list[Scores]]:
-        """Those of the reference, of the stock path at this precision, and of float64."""
-        exact = self.request("float32")
-        requests = (exact, self.request(precision), replace(exact, reordering="float64"))
+        """Those of the stock path at this precision, and of float64."""
+        requests = (self.request(precision), replace(self.request("float32"), reordering="float64"))
         return [self._score(request, spans, "whole logits, for the peers' rules") for request in requests]
