@@ -45,3 +45,18 @@ runs:
   - notebook: compare
     parameters:
       evidence: outputs/laya/evidence/laya.json
+
+  - notebook: faults
+
+  - name: faults-modernbert
+    notebook: faults
+    parameters:
+      model: answerdotai/ModernBERT-base
+
+  - name: faults-experts
+    notebook: faults
+    prepare: python examples/tiny_mixture.py build/tiny
+    parameters:
+      model: build/tiny/mixture
+      draft: build/tiny/drafter
+      plants: all
