@@ -19,7 +19,7 @@ from parity_lib.report import scoreboard
 from parity_lib.scoreboard.peers import peer_figures
 from parity_lib.scoreboard.subsets import first_cases
 
-CHOSEN = "padded_and_masked,constant_added,rope_base,frequencies_in_16_bits,four_bits,window"
+CHOSEN = "sums_reversed,constant_added,rope_base,frequencies_in_16_bits,four_bits,window"
 
 
 @pytest.fixture(scope="module")
@@ -87,6 +87,14 @@ def test_a_wrong_outcome_does_not_pass(evidence, name, part, field, value, check
     result = judge(evidence)
     assert (result.verdict, verdicts(result)[check]) == (verdict, verdict)
     assert name in result.sentence
+
+
+def test_a_doubt_is_a_catch_only_of_an_idle_path_whose_control_passes(evidence):
+    idle = outcome(evidence, "rope_base")
+    idle.expected, idle.judged.checks = "inconclusive", said("inconclusive")
+    assert judge(evidence).passed
+    idle.control = "inconclusive"
+    assert verdicts(judge(evidence))["controls"] == "inconclusive"
 
 
 def test_a_catch_counts_only_from_where_it_lasts(evidence):

@@ -75,6 +75,8 @@ def _check_controls(board: Scoreboard) -> Check | None:
     ran = [outcome for outcome in board.planted if outcome.control is not None]
     if wrong := [outcome for outcome in ran if outcome.control == "different"]:
         return Check("controls", "different", f"with nothing planted, the control of {names(wrong)} was different")
+    if unsure := [outcome for outcome in ran if outcome.control == outcome.expected == "inconclusive"]:
+        return Check("controls", "inconclusive", f"{names(unsure)} proves nothing, as its control is inconclusive too")
     return Check("controls", "equivalent", "no control was called different") if ran else None
 
 

@@ -93,6 +93,7 @@ class Outcome(BaseModel):
     """Without the float32 run, as for a candidate that has none."""
     margins: dict[Precision, Margin] = {}
     peers: dict[Precision, PeerFigures] = {}
+    """At each precision at which it took effect."""
 
     @property
     def honest(self) -> bool:

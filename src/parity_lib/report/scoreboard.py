@@ -182,6 +182,11 @@ def _objected(objects: Objects, outcomes: Sequence[Outcome], column: str | None 
     ]
 
 
+def _share(objects: Objects, outcomes: Sequence[Outcome], column: str | None) -> str:
+    """Of those that took effect there."""
+    return f"{len(_objected(objects, outcomes, column))} of {len(_objected(lambda *_: True, outcomes, column))}"
+
+
 def _in_the_logits(result: Result) -> tuple[list[Outcome], list[Outcome]]:
     planted, right = scored(_board(result))
     return [each for each in planted if each.peers], [each for each in right if each.peers]
@@ -195,7 +200,7 @@ def peers(result: Result) -> Table:
     rows = [
         {"rule": name, "passes if": wording}
         | {
-            f"{what} in {column or 'either'}": f"{len(_objected(objects, outcomes, column))} of {len(outcomes)}"
+            f"{what} in {column or 'either'}": _share(objects, outcomes, column)
             for what, outcomes in (("caught", planted), ("false alarms", right))
             for column in (*columns, *[None] * (len(columns) > 1))
         }
@@ -211,7 +216,7 @@ def misses(result: Result) -> Table:
     for outcome, precision in ((each, precision) for each in planted for precision in each.peers):
         if not _ours(outcome, precision):
             objecting = [
-                f"{rule.name} ({len(_objected(partial(_theirs, rule), right, _column(precision)))} of {len(right)})"
+                f"{rule.name} ({_share(partial(_theirs, rule), right, _column(precision))})"
                 for rule in RULES
                 if _theirs(rule, outcome, precision)
             ]

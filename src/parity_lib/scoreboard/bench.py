@@ -22,7 +22,7 @@ from parity_lib.evidence.scores import Scores
 from parity_lib.faults.registry import Fault
 from parity_lib.precision import Precision
 from parity_lib.privacy import scrub
-from parity_lib.scoreboard.effects import effect_of
+from parity_lib.scoreboard.effects import changes, effect_of
 from parity_lib.scoreboard.peers import peer_figures
 from parity_lib.scoreboard.plants import STOCK, Planted, UnfitError
 from parity_lib.scoreboard.reference import SharedReference
@@ -79,6 +79,9 @@ class Bench:
         outcome.about, outcome.control = candidate.about, control.verdict
         outcome.effect = effect_of(recording, control.recording)
         self._score(outcome, recording, settings)
+        for run in recording.runs if entry.kind in IN_THE_LOGITS else ():
+            if any(changes(run, control.recording)):  # an overflow in float16 is no fault in float32
+                outcome.peers[run.precision] = self._peers(recording, run.asked, run.precision)
         recording._scratch.scratch.remove()
         return outcome
 
@@ -113,8 +116,6 @@ class Bench:
         outcome.judged, outcome.margins = _judged(result), {} if outcome.kind == "inputs" else _margins(result)
         if len({run.asked for run in recording.runs}) > 1:
             outcome.alone = _judged(self._without_float32(evidence, settings))
-        if outcome.kind in IN_THE_LOGITS:
-            outcome.peers = {run.precision: self._peers(recording, run.asked, run.precision) for run in recording.runs}
 
     def _without_float32(self, whole: Evidence, settings: Settings) -> Result:
         """As `diagnose` goes on for a candidate that has none, short of the search for a cause."""

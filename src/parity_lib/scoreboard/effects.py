@@ -10,9 +10,14 @@ def effect_of(planted: Recording, control: Recording) -> str | None:
     """The first way in which its outputs are not its control's. Only what both ran is compared."""
     if planted.own and planted.own.differing:
         return f"other token ids in {len(planted.own.differing)} of {len(planted.inputs.cases)} cases"
-    controls = {run.asked: run for run in control.runs}
-    found = (words for run in planted.runs if run.asked in controls for words in _changes(run, controls[run.asked]))
-    return next(found, None)
+    return next((words for run in planted.runs for words in changes(run, control)), None)
+
+
+def changes(run: Run, control: Recording) -> Iterator[str]:
+    """At one precision."""
+    for other in control.runs:
+        if other.asked == run.asked:
+            yield from _changes(run, other)
 
 
 def _changes(run: Run, control: Run) -> Iterator[str]:
