@@ -1,5 +1,6 @@
 """Faults in the weights, and a loss that a budget allows."""
 
+import math
 from typing import Any
 
 import torch
@@ -8,16 +9,19 @@ from parity_lib.faults.positions import rope_base
 from parity_lib.faults.registry import fault, honest
 from parity_lib.faults.site import Site, some
 
+GROUP = 32
 AMPLE = {"budget": 10.0}
 """So wide that only the checks of the logic can object."""
 
 
 def _round(site: Site, bits: int) -> None:
-    """Each row of each matrix in the layers gets a scale of its own. Routers stay whole, as quantizers leave them."""
+    """As shipped formats do: each group of a row has its own scale and offset, and routers stay whole."""
 
     def rounded(weight: Any) -> Any:
-        step = weight.abs().amax(-1, keepdim=True).clamp(min=1e-6) / (2 ** (bits - 1) - 1)
-        return (weight / step).round() * step
+        groups = weight.float().unflatten(-1, (-1, math.gcd(weight.shape[-1], GROUP)))
+        low, high = groups.aminmax(dim=-1, keepdim=True)
+        step = (high - low).clamp(min=1e-12) / (2**bits - 1)
+        return (((groups - low) / step).round() * step + low).flatten(-2).to(weight.dtype)
 
     for module in (module for layer in site.layers for module in layer.modules()):
         for name, parameter in list(module.named_parameters(recurse=False)):
