@@ -68,7 +68,7 @@ def exported(llama, tmp_path_factory):
     done = run("parity_lib", "run", "checkpoint", cwd=work, model="source", **FAST)
     assert done.returncode == 0, done.stderr
     shutil.rmtree(work / "source")
-    return work / "checkpoints" / "source-float32", work / "outputs" / "checkpoint"
+    return work / "checkpoints" / "source-mlx-float32", work / "outputs" / "checkpoint"
 
 
 @pytest.fixture
@@ -151,8 +151,17 @@ class TestSettling:
     def test_without_a_reload_nothing_is_proven(self, subject, evidence, folder, changes):
         result = self.reloaded(evidence, **changes)
         assert result.verdict == "inconclusive"
-        parity.settle_proof(subject(), result)
+        parity.settle_proof(subject(limit=None), result)
         assert not records(folder)
+
+    def test_a_look_at_a_few_cases_leaves_a_proof_that_a_whole_run_would_not(self, subject, evidence, folder):
+        parity.settle_proof(subject(limit=2), self.reloaded(evidence))
+        assert records(folder) == {MANIFEST, PROOFS[False]}
+
+    def test_a_proof_that_is_replaced_is_named(self, subject, evidence, folder):
+        tiny.edit_json(folder / PROOFS[False], runtime="vllm")
+        assert "replaces its proof for vllm" in parity.settle_proof(subject(), parity.judge(evidence))
+        assert "replaces" not in parity.settle_proof(subject(), parity.judge(evidence))
 
     def test_a_file_that_changed_during_the_run(self, subject, evidence, folder):
         (folder / PROOFS[False]).unlink()
@@ -190,6 +199,8 @@ class TestFaults:
             (cut, "tokenizer", "its tokenizer.json"),
             (lambda at: tiny.edit_json(at / "config.json", sliding_window=900), "config", "sliding_window"),
             (lambda at: tiny.edit_json(at / "generation_config.json", repetition_penalty=2.0), "config", "2.0 for 1"),
+            (lambda at: tiny.edit_json(at / "config.json", rms_norm_eps=1e-6), "config", "rms_norm_eps"),
+            (lambda at: tiny.edit_json(at / "generation_config.json", eos_token_id=[1, 300]), "config", "stop tokens"),
             (
                 lambda at: edit_tensors(at, lambda t: t["model.embed_tokens.weight"][700, 0].add_(1e-3)),
                 "tensors",
@@ -202,6 +213,8 @@ class TestFaults:
             "prompt cut",
             "window past the workload",
             "penalty",
+            "epsilon",
+            "stop token",
             "one value of a rare token",
         ],
     )
@@ -297,6 +310,16 @@ class TestLlamaCpp:
         assert ("proven precision", "inconclusive") in [
             (check.name, check.verdict) for check in check_conversion(result.evidence, "equivalent")
         ]
+
+    def test_its_settings_and_its_template_are_held_to_the_source_s(self, llama, llama_copy, tmp_path, evidence):
+        tiny.edit_json(llama_copy / "config.json", rms_norm_eps=1e-6)
+        ending = "{{ '<pad>' if message.role == 'assistant' else '</s>' }}"
+        edit_text(llama_copy / "chat_template.jinja", "</s>", ending)
+        (folder := tmp_path / "gguf").mkdir()
+        ggufs.convert(llama_copy, folder / "tiny.gguf")
+        found = found_in_files(llama, folder, evidence, "llama.cpp")
+        assert "several turns" in found["tokenizer"]
+        assert found["config"].startswith("rms_norm_eps")
 
     def test_a_byte_of_a_permuted_tensor(self, llama, tmp_path):
         ggufs.convert(llama, path := tmp_path / "tiny.gguf")

@@ -3,6 +3,7 @@
 import json
 from pathlib import Path
 
+import gguf
 import numpy as np
 import pytest
 import torch
@@ -84,6 +85,13 @@ def fused(values, change=lambda tensor: tensor):
         (lambda t: {"lm_head.weight": t[EMBEDDINGS] * 2}, "lm_head.weight", "extra", "fault"),
         (lambda t: {UP[:-6] + "scales": torch.ones(9)}, UP[:-6] + "scales", "extra", "fault"),
         (lambda t: {HEAD: t[HEAD].bfloat16()}, HEAD, "rounded", "fault"),
+        (lambda t: {HEAD: t[HEAD].T}, HEAD, "rearranged", "fault"),
+        (
+            lambda t: t.pop(UP) is None or {"model.layers.1.w": torch.zeros(9, dtype=torch.int32)},
+            UP,
+            "missing",
+            "fault",
+        ),
         (lambda t: t.pop(HEAD) is None or {}, HEAD, "missing", "fault"),
     ],
 )
@@ -104,6 +112,26 @@ def test_a_budget_covers_quantized_values_and_not_a_few_changed_ones(source, tmp
         each.name: each for each in compare_tensors(find_checkpoint(str(source)), checkpoint(tmp_path / "b", values))
     }
     assert [standing(found[name], "torch", budgeted=True) for name in (UP, GATE)] == ["lossy", "fault"]
+
+
+@pytest.mark.parametrize(("factor", "stands"), [(1, {"kept", "lossy"}), (0, {"fault"})])
+def test_stacked_experts_and_quantized_tensors_in_gguf(tmp_path, factor, stands):
+    experts, output = torch.randn(2, 4, 32), torch.randn(4, 32)
+    values = {f"model.layers.0.mlp.experts.{index}.down_proj.weight": experts[index].clone() for index in (0, 1)}
+    values["model.layers.0.self_attn.o_proj.weight"] = output
+    source = find_checkpoint(str(checkpoint(tmp_path / "source", values, num_hidden_layers=1)))
+    experts[1] *= factor
+    writer, kind = gguf.GGUFWriter(path := tmp_path / "moe.gguf", "llama"), gguf.GGMLQuantizationType.Q8_0
+    writer.add_tensor("blk.0.ffn_down_exps.weight", experts.numpy())
+    writer.add_tensor("blk.0.attn_output.weight", gguf.quantize(factor * output.numpy(), kind), raw_dtype=kind)
+    for write in (
+        writer.write_header_to_file,
+        writer.write_kv_data_to_file,
+        writer.write_tensors_to_file,
+        writer.close,
+    ):
+        write()
+    assert {standing(each, "llama.cpp", budgeted=True) for each in compare_tensors(source, path)} == stands
 
 
 def test_a_tensor_in_two_files_is_refused(source):

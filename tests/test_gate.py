@@ -334,6 +334,7 @@ class TestProofs:
             ("--dtype float16", "precision 'bfloat16'"),
             ("--mtp on", "no equivalence-mtp.json"),
             ("--image x", "tenstorrent alone"),
+            ("--trust-remote-code", "without the checkpoint's own code"),
         ],
     )
     def test_is_for_one_runtime_precision_and_mode(self, proven, refusal, flags, words):
@@ -343,6 +344,13 @@ class TestProofs:
         folder = proven(manifest={"mtp": HEAD})
         (folder / PROOFS[False]).rename(folder / PROOFS[True])
         assert "another MTP mode" in refusal(folder, "--mtp", "on")
+
+    def test_what_else_it_was_made_with(self, proven, parity, refusal):
+        folder = proven(proof={"max_model_len": 4096, "fixed_context": True, "budget": 0.5})
+        _, out, err = parity("serve", "--checkpoint", folder, "--print-command")
+        assert "--max-model-len 4096" in out
+        assert "0.5 nats" in err
+        assert "RoPE factors" in refusal(folder, "--max-model-len", "8192")
 
     def test_torch_is_not_served(self, proven, refusal):
         assert "runtime 'torch'" in refusal(proven("torch"))

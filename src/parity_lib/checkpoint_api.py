@@ -11,7 +11,7 @@ from parity_lib.collect.prepare import choose_workload, tokenize
 from parity_lib.collect.subject import Subject, prepare_checkpoint
 from parity_lib.evidence.records import Evidence
 from parity_lib.privacy import public_name
-from parity_lib.serving.files import MANIFEST
+from parity_lib.serving.files import MANIFEST, PROOFS
 from parity_lib.serving.proving import grant, withdraw
 from parity_lib.settings import Settings
 
@@ -19,11 +19,17 @@ from parity_lib.settings import Settings
 def settle_proof(subject: Subject, result: Result) -> str:
     """On a pass, write the manifest and the proof. Otherwise take back any earlier proof of the same thing."""
     what = f"{subject.runtime} in {subject.given.dtype}{' with MTP on' * subject.mtp}"
+    name, given = public_name(subject.name), subject.given
+    if result.verdict == "inconclusive" and (given.limit or given.only):
+        return (
+            f"The verdict is inconclusive on a part of the workload, so no proof was written for {name} or taken back."
+        )
     if not result.passed:
-        withdraw(subject.pins.folder, subject.runtime, subject.given.dtype, subject.mtp)
-        return f"The verdict is {result.verdict}, so {public_name(subject.name)} has no proof for {what}."
-    proof = grant(subject.pins, result, subject.tuning, subject.gguf)
-    return f"{public_name(subject.name)} is proven for {what}, by {MANIFEST} and {proof}."
+        withdraw(subject.pins.folder, subject.runtime, given.dtype, subject.mtp)
+        return f"The verdict is {result.verdict}, so {name} has no proof for {what}."
+    lost = grant(subject.pins, result, subject.tuning, subject.gguf, "longrope" in str(subject.source.config))
+    replaced = f" That replaces its proof for {lost.runtime} in {lost.precision}." if lost else ""
+    return f"{name} is proven for {what}, by {MANIFEST} and {PROOFS[subject.mtp]}.{replaced}"
 
 
 def prove(**parameters: Any) -> Result:

@@ -22,6 +22,8 @@ def standing(tensor: TensorFate, runtime: str, budgeted: bool) -> Standing:
     throughout = tensor.fate in ("shifted", "scaled") or (tensor.fate == "changed" and (tensor.amount or 0) >= FEW)
     if tensor.role in ("media", "buffer"):
         return "left out"
+    if (tensor.role, tensor.fate) == ("mtp", "rearranged") and runtime != "llama.cpp":
+        return "fault"  # plain decoding never runs the head, so nothing would show that its loader reads it so
     if tensor.fate in LOSSLESS:
         return "kept"
     if tensor.role == "text" and tensor.dimensions == 1 and throughout:
@@ -80,7 +82,7 @@ def _check_tensors(conversion: Conversion, faults: list[TensorFate], passing: Ve
 def _check_head(conversion: Conversion, faults: list[TensorFate], passing: Verdict) -> Check | None:
     head = conversion.mtp
     if faults:
-        lost = sum(each.fate not in LOSSLESS for each in head)
+        lost = sum(each in faults for each in head)
         lead = f"{lost} of the source's {len(head)} are not kept losslessly: " if lost else ""
         return Check("MTP tensors", "different", lead + _named(faults))
     return Check("MTP tensors", passing, _summary(head)) if head else None
@@ -99,7 +101,8 @@ def _check_spelling(conversion: Conversion, passing: Verdict) -> Check | None:
     if misread := [each for each in spelling.misread if not each.as_loaded]:
         texts = len({each.text for each in misread})
         return Check("tokenizer", "different", f"it differs on {texts} of {tried}: {_misreading(misread[0])}")
-    return Check("tokenizer", passing, f"it gives the reference's ids on {tried}, with digits, scripts and chats")
+    kinds = "all of them chats" if conversion.runtime == "llama.cpp" else "with digits, scripts and chats"
+    return Check("tokenizer", passing, f"it gives the reference's ids on {tried}, {kinds}")
 
 
 def _check_settings(conversion: Conversion) -> Check | None:

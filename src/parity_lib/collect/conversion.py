@@ -16,7 +16,7 @@ from parity_lib.engines.base import Load, Runner
 from parity_lib.engines.host import open_session
 from parity_lib.engines.spec import RUNTIMES, TORCH, parse_engine
 from parity_lib.engines.tensors import compare_tensors
-from parity_lib.engines.unexercised import try_spelling, untried_settings
+from parity_lib.engines.unexercised import read_gguf, try_spelling, untried_settings
 from parity_lib.errors import ParityError
 from parity_lib.evidence.conversion import Conversion, Reload
 from parity_lib.evidence.inputs import Inputs
@@ -33,8 +33,10 @@ def inspect_checkpoint(subject: Subject) -> Conversion:
     """Set its tensors, its tokenizer and its config beside the source's. No model is loaded."""
     tensors = compare_tensors(subject.source, subject.weights)
     conversion = Conversion(runtime=subject.runtime, build=subject.build, files=subject.pins.digests, tensors=tensors)
-    if subject.gguf is None:
-        with open_session(TORCH, "checkpoint") as session:
+    with open_session(TORCH, "checkpoint") as session:
+        if subject.gguf:
+            conversion.spelling, conversion.settings = session.apply(read_gguf, subject.source, subject.weights)
+        else:
             conversion.spelling = session.apply(try_spelling, subject.source, subject.checkpoint)
             conversion.settings = session.apply(untried_settings, subject.source, subject.checkpoint)
     return conversion

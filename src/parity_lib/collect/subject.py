@@ -68,7 +68,7 @@ def prepare_checkpoint(settings: Settings) -> Subject:
         raise ParityError(f'"{source.name}" is not a causal language model, and only those are served')
     if settings.draft == "mtp" and not any(role_of(name, source.config) == "mtp" for name in source.tensors()):
         raise ParityError(f'draft is mtp, and "{source.name}" has no MTP tensors; drop draft')
-    default = f"{EXPORTS}/{Path(settings.model).resolve().name}-{settings.dtype}"
+    default = f"{EXPORTS}/{Path(settings.model).resolve().name}-{runtime}-{settings.dtype}"
     name = settings.candidate_model or settings.export or default
     path = Path(name).expanduser().absolute()
     folder = (path.parent if runtime == "llama.cpp" and path.is_file() else path).resolve()
@@ -88,6 +88,8 @@ def prepare_checkpoint(settings: Settings) -> Subject:
     subject = Subject(settings, source, name, pins, gguf, installed_build(runtime) or {}, variables.tuning(runtime))
     if gguf is None and not subject.checkpoint.has_tokenizer:
         raise ParityError(f'"{name}" has no tokenizer files, so it is not self-contained; copy them from the source')
+    if gguf is None and settings.trust_remote_code and "--" in str(subject.checkpoint.config.get("auto_map")):
+        raise ParityError(f'the auto_map of "{name}" names code in another repository; copy that code into the folder')
     return subject
 
 

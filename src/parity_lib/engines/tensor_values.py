@@ -45,6 +45,8 @@ def compare_values(ours: Stored, theirs: Stored, may_reorder: bool = False) -> d
         return {"fate": "changed", "detail": "holds NaN or infinity"}
     if theirs.unpack is not None:  # a longer distance than this is that of rows in another order
         near = distance <= FARTHEST_QUANTIZED
+        if not near and abs(2 * sums["xd"] + sums["dd"]) > sums["xx"] / 2:  # which would leave its norm as it is
+            return {"fate": "changed", "detail": f"is in {theirs.format}, and has another norm", "distance": distance}
         return {"fate": "quantized", "detail": f"is in {theirs.format}", "distance": distance if near else None}
     differing = _differing(ours, theirs)
     nearest = min(differing, key=differing.__getitem__)

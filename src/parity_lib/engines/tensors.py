@@ -1,6 +1,7 @@
 """Set the tensors of two checkpoints side by side: which are missing, extra or changed, and how."""
 
 import re
+from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
@@ -46,8 +47,18 @@ def compare_tensors(source: Checkpoint, other: Path) -> list[TensorFate]:
         tied = _is_tied(name, theirs[name], ours)
         detail = "is a copy of the embeddings" if tied else "is not in the source"
         fates.append(entry(name, None, theirs[name], fate="tied" if tied else "extra", detail=detail))
-    for role in ("text", "mtp"):
-        _regroup([fate for fate in fates if fate.role == role], ours, theirs, other.is_file())
+    groups = defaultdict(list)
+    for fate in fates:
+        layer = re.search(r"\.(\d+)\.", fate.name) if fate.role == "text" else None
+        groups[fate.role, layer and layer[1]].append(fate)
+    for group in groups.values():
+        _regroup(group, ours, theirs)
+        if other.is_file():  # its converter may also give a vector another form, which the outputs then judge
+            vectors = [
+                each for each in group if max((ours.get(each.name) or theirs[each.name]).shape, default=1) == each.size
+            ]
+            _regroup(vectors, ours, theirs, reformed=True)
+            _regroup(group, ours, theirs)
     return fates
 
 
@@ -87,7 +98,9 @@ def _is_tied(name: str, head: Stored, source: dict[str, Stored]) -> bool:
     return any(compare_values(tensor, head)["fate"] in (*LOSSLESS, "rounded", "quantized") for tensor in embeddings)
 
 
-def _regroup(fates: list[TensorFate], ours: dict[str, Stored], theirs: dict[str, Stored], gguf: bool) -> None:
+def _regroup(
+    fates: list[TensorFate], ours: dict[str, Stored], theirs: dict[str, Stored], reformed: bool = False
+) -> None:
     """Converters rename, fuse and stack tensors. Then the extra ones hold just the values of the missing ones."""
     missing, extra = ([each for each in fates if each.fate == fate] for fate in ("missing", "extra"))
     if not missing or not extra:
@@ -102,7 +115,8 @@ def _regroup(fates: list[TensorFate], ours: dict[str, Stored], theirs: dict[str,
         if to is not None:
             detail = "is under another name or grouping" + f", rounded to {to}" * (to != "float32")
             found = {"fate": "rearranged" if to == "float32" else "rounded", "detail": detail}
-    if not found and ((gguf and same_size) or not all(tensor.readable for tensor in after)):
+    packed = not all(tensor.readable for tensor in after)
+    if not found and (packed or (same_size and (reformed or not plain))):
         found = {"fate": "unmatched", "detail": "is under a name and in a form that could not be compared"}
     for each in missing + extra if found else []:
         each.fate, each.detail = found["fate"], found["detail"]

@@ -79,9 +79,9 @@ class Conversion(BaseModel):
     """The digest of each."""
     tensors: list[TensorFate]
     spelling: Spelling | None = None
-    """None for a GGUF file, whose tokenizer only its server can run."""
+    """Of a GGUF file, the chat template alone: only its server can run its tokenizer."""
     settings: dict[str, tuple[Any, Any]] = {}
-    """The source's and its own, for those of positions, windows and sampling that differ."""
+    """The source's and its own, for those that differ."""
     failure: str | None = None
     """Why the runtime could not run it, where its tensors are at fault."""
     reload: Reload | None = None

@@ -69,8 +69,8 @@ def withdraw(folder: Path, runtime: str, precision: str, mtp: bool) -> None:
                 (folder / PROOFS[mode]).unlink()
 
 
-def grant(pins: Pins, result: Result, tuning: dict[str, str], gguf: str | None) -> str:
-    """Return the name of the proof."""
+def grant(pins: Pins, result: Result, tuning: dict[str, str], gguf: str | None, fixed_context: bool) -> Proof | None:
+    """Return the proof that this one replaces, if that was of something else."""
     evidence, conversion = result.evidence, result.evidence.conversion
     if not (result.passed and conversion and conversion.reload and conversion.files == pins.digests):
         raise ParityError(f'this result is not a pass for the files of "{pins.folder}", so it proves nothing of them')
@@ -102,11 +102,17 @@ def grant(pins: Pins, result: Result, tuning: dict[str, str], gguf: str | None) 
         runtime_sources=conversion.build,
         max_model_len=evidence.parameters.get("max_model_len"),
         device=evidence.parameters["device"],
+        fixed_context=fixed_context,
+        trust_remote_code=evidence.parameters["trust_remote_code"],
+        budget=evidence.parameters["budget"],
         verdict=result.verdict,
         sentence=result.sentence,
         workload=evidence.inputs.fingerprints["workload"],
     )
-    with _records(pins.folder):
+    with _records(pins.folder) as earlier:
         write_record(pins.folder, MANIFEST, manifest.to_bytes())
         write_record(pins.folder, PROOFS[mtp], proof.to_bytes())
-    return PROOFS[mtp]
+    lost = (each for mode, each in earlier.items() if mode == mtp or each.manifest_sha256 != manifest.sha256)
+    return next(
+        (each for each in lost if (each.runtime, each.manifest_sha256) != (proof.runtime, manifest.sha256)), None
+    )

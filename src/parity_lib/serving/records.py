@@ -63,13 +63,14 @@ class Manifest(Record):
 
     def digests(self, where: str) -> dict[str, str] | None:
         """None if it has none. Other tooling may list its files in some other way."""
-        entries = self.files if isinstance(self.files, dict | list) else []
+        entries = list(self.files) if isinstance(self.files, dict | list) else []
         for entry in (*entries, self.gguf):
-            for name in entry.values() if isinstance(entry, dict) else [entry]:
+            for name in map(entry.get, ("path", "name", "file")) if isinstance(entry, dict) else [entry]:
                 if isinstance(name, str):
                     refuse_escape(name, where)
-        whole = isinstance(entries, dict) and all(re.fullmatch("[0-9a-f]{64}", str(each)) for each in entries.values())
-        return self.files if entries and whole else None
+        listed = self.files.items() if isinstance(self.files, dict) else ()
+        found = {name: str(each.get("sha256") if isinstance(each, dict) else each) for name, each in listed}
+        return found if found and all(re.fullmatch("[0-9a-f]{64}", each) for each in found.values()) else None
 
 
 class Proof(Record):
@@ -84,6 +85,10 @@ class Proof(Record):
     runtime_sources: Any = None
     max_model_len: Any = None
     device: Any = None
+    fixed_context: Any = False
+    """Whether the runtime chooses the model's RoPE factors by the context that it is launched with."""
+    trust_remote_code: Any = False
+    budget: Any = None
     verdict: Any = None
     sentence: Any = None
     workload: Any = None

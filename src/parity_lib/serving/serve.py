@@ -90,6 +90,7 @@ def _here(claim: Claim, options: argparse.Namespace, cache: Path | None) -> int:
         raise ParityError("--mtp is on, and the manifest shows no MTP head")
     if (context := claim.proof.max_model_len) is not None and not (type(context) is int and context > 0):
         raise ParityError(f"the proof's max_model_len is {context!r}, which is not a number of tokens")
+    _require_proven_options(claim, options)
     _require_proven_build(claim)
     pins = verify_files(claim)
     tuning = {name: value for name, value in claim.variables.items() if name != variables.MTP_MODE}
@@ -108,6 +109,10 @@ def _here(claim: Claim, options: argparse.Namespace, cache: Path | None) -> int:
     )
     environment = launch.environment() | {name: os.environ[name] for name in variables.API_KEYS if name in os.environ}
     print(shlex.join(launch.command()), flush=True)
+    if claim.proof.budget is not None:
+        _say(f"the proof allows its weights a loss of {claim.proof.budget!r} nats")
+    if launch.context != context:
+        _say(f"the proof was made with {f'a context of {context}' if context else 'the default context'}")
     if tuning:
         _say(f"the proof sets {shlex.join(f'{name}={value}' for name, value in tuning.items())}")
     if left_out := variables.left_out(environment):
@@ -122,6 +127,17 @@ def _here(claim: Claim, options: argparse.Namespace, cache: Path | None) -> int:
     with suppress(KeyboardInterrupt), running(launch.command(), environment) as process:
         _watch(process, launch, pins)
     return 0
+
+
+def _require_proven_options(claim: Claim, options: argparse.Namespace) -> None:
+    proof = claim.proof
+    if proof.is_ours and options.trust_remote_code != proof.trust_remote_code:
+        how = "without" if options.trust_remote_code else "with"
+        raise ParityError(f"the proof was made {how} the checkpoint's own code, so serve it {how} --trust-remote-code")
+    if proof.fixed_context and options.max_model_len not in (None, proof.max_model_len):
+        raise ParityError(
+            "this model's RoPE factors depend on the context at launch; drop --max-model-len, or prove it with that one"
+        )
 
 
 def _require_proven_build(claim: Claim) -> None:
