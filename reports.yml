@@ -48,6 +48,17 @@ runs:
 
   - notebook: faults
 
+  - name: faults-decoding
+    notebook: faults
+    parameters:
+      plants:
+        - eager_attention
+        - chunked_prefill
+        - decode_has_other_frequencies
+        - causal_mask_at_the_wrong_corner
+        - only_row_0_written
+        - left_padding_attended
+
   - name: faults-modernbert
     notebook: faults
     parameters:

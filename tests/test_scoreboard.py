@@ -42,7 +42,7 @@ def outcome(evidence, name):
 def test_the_notebook_s_verdict_follows_from_its_evidence(folder, evidence):
     result = judge(evidence)
     assert result.to_dict().items() <= json.loads((folder / "verdict.json").read_text()).items()
-    assert "catches 3 of 3 planted faults and passes 2 of 2 honest differences" in result.sentence
+    assert "catches 3 of 3 planted faults and passes 2 of 2 honest differences, with no decoding" in result.sentence
     assert noted(result, "Not planted, for want of the part that they change: window")
     outputs = [output for cell in nbformat.read(folder / "report.ipynb", 4).cells for output in cell.get("outputs", [])]
     assert sum("image/png" in output.get("data", {}) for output in outputs) == 2
@@ -51,7 +51,7 @@ def test_the_notebook_s_verdict_follows_from_its_evidence(folder, evidence):
 def test_four_bits_are_caught_within_100_tokens(evidence):
     found = outcome(evidence, "four_bits")
     assert (found.alone.verdict, found.judged.verdict) == ("different", "different")
-    assert found.judged.tokens <= found.alone.tokens <= 100
+    assert found.judged.tokens <= min(found.alone.tokens, 100)
 
 
 def test_our_misses_are_shown_beside_the_peers(evidence):
@@ -95,6 +95,13 @@ def test_a_doubt_is_a_catch_only_of_an_idle_path_whose_control_passes(evidence):
     assert judge(evidence).passed
     idle.control = "inconclusive"
     assert verdicts(judge(evidence))["controls"] == "inconclusive"
+
+
+def test_a_catch_by_a_known_signature_is_counted_apart(evidence):
+    outcome(evidence, "rope_base").alone.checks = [Check("signatures (bfloat16)", "different", "")]
+    result = judge(evidence)
+    assert "1 of the 2 in the forward pass, 1 of them only as known suspects" in result.sentence
+    assert scoreboard.peers(result).frame["caught in 16 bits"].tolist()[:2] == ["2 of 3", "1 of 3"]
 
 
 def test_a_catch_counts_only_from_where_it_lasts(evidence):

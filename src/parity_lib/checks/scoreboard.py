@@ -34,6 +34,12 @@ def caught(outcome: Outcome, judged: Judged | None) -> bool:
     return judged is not None and judged.verdict in (outcome.expected, "different")
 
 
+def by_signature(outcome: Outcome) -> bool:
+    """Whether, in 16 bits alone, only a suspect's signature showed it. The suspects and the plants are one list."""
+    objecting = [check.name for check in outcome.alone.checks if check.verdict == "different"] if outcome.alone else []
+    return bool(objecting) and all(name.startswith("signatures") for name in objecting)
+
+
 def blamed(outcome: Outcome) -> bool:
     """Whether any verdict on it was `different`: with or without float32, on all cases or on the first few."""
     views = [view for view in (outcome.judged, outcome.alone) if view is not None]
@@ -111,13 +117,16 @@ def _sentence(evidence: Evidence, board: Scoreboard, checks: list[Check]) -> str
     passed = sum(not blamed(outcome) and not doubted(outcome) for outcome in honest)
     sentence = (
         f"On {evidence.reference.model} and the workload {evidence.inputs.workload}, a report catches {right} of "
-        f"{count(len(faults), 'planted fault')} and passes {passed} of {count(len(honest), 'honest difference')}."
+        f"{count(len(faults), 'planted fault')} and passes {passed} of {count(len(honest), 'honest difference')}"
     )
+    sentence += ", with no decoding." if evidence.inputs.task == "causal" and not board.decoded else "."
     if forward := in_16_bits(evidence, faults):
         sentence += (
             f" In {evidence.parameters['dtype']} alone it catches {sum(caught(each, each.alone) for each in forward)} "
-            f"of the {len(forward)} in the forward pass."
+            f"of the {len(forward)} in the forward pass"
         )
+        known = sum(map(by_signature, forward))
+        sentence += f", {known} of them only as known suspects." if known else "."
     verdict = worst(check.verdict for check in checks)
     deciding = next(check for check in checks if check.verdict == verdict)
     return sentence if passes(verdict) else f"{sentence} {deciding.name.capitalize()}: {deciding.reason}."
@@ -128,10 +137,9 @@ def _notes(evidence: Evidence, board: Scoreboard) -> list[str]:
     notes = [MEANING]
     if hidden := [outcome for outcome in faults if outcome.alone and not caught(outcome, outcome.alone)]:
         notes.append(f"Without a float32 run, these faults were not caught: {names(hidden)}.")
-    by_signature = (each for each in faults if each.alone and each.alone.deciding.name.startswith("signatures"))
-    if known := [each for each in by_signature if each.suspect and caught(each, each.alone)]:
+    if known := list(filter(by_signature, faults)):
         notes.append(
-            f"Without a float32 run, these were caught only because they are known suspects, and a new fault as small "
+            "Without a float32 run, these were caught only by a known suspect's signature, and a new fault as small "
             f"would hide: {names(known)}."
         )
     if not honest:

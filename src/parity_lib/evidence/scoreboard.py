@@ -76,8 +76,6 @@ class Outcome(BaseModel):
     name: str
     kind: Kind
     about: str = ""
-    suspect: bool = False
-    """Whether it is among the suspects, whose signatures parity looks for."""
     expected: Verdict
     """`equivalent` for an honest difference, and `inconclusive` for a fast path that never runs."""
     parameters: dict[str, Any] = {}
@@ -106,6 +104,8 @@ class Outcome(BaseModel):
 
 class Scoreboard(BaseModel):
     outcomes: list[Outcome]
+    decoded: bool
+    """Whether the honest differences were decoded as well as scored."""
 
     @property
     def planted(self) -> list[Outcome]:

@@ -9,7 +9,7 @@ import pandas as pd
 
 from parity_lib.checks.peers import RULES, Rule
 from parity_lib.checks.result import Result
-from parity_lib.checks.scoreboard import caught, names, scored
+from parity_lib.checks.scoreboard import by_signature, caught, names, scored
 from parity_lib.checks.verdicts import count, figure, passes, worst
 from parity_lib.evidence.scoreboard import Judged, Outcome, Scoreboard
 from parity_lib.precision import Precision
@@ -169,6 +169,10 @@ def _ours(outcome: Outcome, precision: Precision) -> bool:
     return not passes(verdict) if outcome.honest else verdict == "different"
 
 
+def _ours_unaided(outcome: Outcome, precision: Precision) -> bool:
+    return _ours(outcome, precision) and (precision == "float32" or not by_signature(outcome))
+
+
 def _theirs(rule: Rule, outcome: Outcome, precision: Precision) -> bool:
     return rule.objects(outcome.peers[precision], precision)
 
@@ -195,7 +199,10 @@ def _in_the_logits(result: Result) -> tuple[list[Outcome], list[Outcome]]:
 def peers(result: Result) -> Table:
     planted, right = _in_the_logits(result)
     columns = sorted({_column(precision) for each in (*planted, *right) for precision in each.peers})
-    rules: list[tuple[str, str, Objects]] = [("parity", "every check of this precision passes", _ours)]
+    rules: list[tuple[str, str, Objects]] = [
+        ("parity", "every check of this precision passes", _ours),
+        ("parity, no signatures", "the same, without knowing the suspects that are planted here", _ours_unaided),
+    ]
     rules += [(rule.name, rule.wording, partial(_theirs, rule)) for rule in RULES]
     rows = [
         {"rule": name, "passes if": wording}

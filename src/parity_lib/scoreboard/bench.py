@@ -38,7 +38,6 @@ IN_THE_LOGITS = ("forward", "weights")
 """The kinds that the peers' rules are meant for."""
 SCORED_ONLY = (*IN_THE_LOGITS, "inputs", "budget")
 DRAFTING = ("speculation", "sampling")
-NOT_DECODED = "No plant lives in decoding, so the honest differences were scored and not decoded."
 
 
 @dataclass
@@ -53,16 +52,16 @@ class Bench:
     def __init__(self, workload: Workload, inputs: Inputs, plants: Sequence[Fault], settings: Settings) -> None:
         self.workload, self.inputs, self.settings = workload, inputs, settings
         self.decodes = inputs.task == "causal" and any(entry.kind not in SCORED_ONLY for entry in plants)
-        self.notes = dict.fromkeys([NOT_DECODED] if inputs.task == "causal" and not self.decodes else [])
+        self.notes: dict[str, None] = {}
         self.reference = SharedReference(settings, inputs)
         self.controls: dict[tuple[Any, ...], Control] = {}
 
     def run(self, entry: Fault) -> Outcome:
         """A plant that does not fit the model, or that raises, is recorded as such and does not stop the others."""
         parameters = dict(entry.parameters)
-        outcome = Outcome(
-            **{name: getattr(entry, name) for name in ("name", "kind", "expected", "parameters", "suspect")}
-        )
+        if "max_tokens" in parameters:
+            parameters["max_tokens"] = max(parameters["max_tokens"], self.settings.max_tokens)
+        outcome = Outcome(name=entry.name, kind=entry.kind, expected=entry.expected, parameters=parameters)
         # Decoding gives an honest path more chances to be blamed, and a fault in the forward pass is caught without it.
         decodes = entry.kind not in SCORED_ONLY or (outcome.honest and self.decodes)
         parameters["draft"] = (self.settings.draft or "lookup") if entry.kind in DRAFTING else None
@@ -144,7 +143,7 @@ class Bench:
             rungs=[],
             words={},
             notes=list(self.notes),
-            scoreboard=Scoreboard(outcomes=list(outcomes)),
+            scoreboard=Scoreboard(outcomes=list(outcomes), decoded=self.decodes),
         )
 
 
