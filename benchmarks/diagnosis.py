@@ -25,6 +25,8 @@ from parity_lib.settings import DEFAULT_MODEL
 
 STRANGERS = {"gemm_drops_its_tail": gemm_drops_its_tail}
 NAMED, MOST_COST = 0.9, 3
+COSTS = []
+"""For each run, the time of its diagnosis over that of the rest."""
 
 
 def stranger(change):
@@ -113,7 +115,7 @@ class Offer:
         return model(input_ids=torch.tensor([ids])).logits
 
 
-def run(options, fault, value=None, layer=None, **more):
+def run(options, fault, value=None, layer=None):
     def candidate(model, dtype):
         if options.alone and dtype == "float32":
             raise NotImplementedError("no float32")
@@ -122,7 +124,10 @@ def run(options, fault, value=None, layer=None, **more):
         return Offer(planted, options.offer == "hidden") if wraps else planted
 
     given = {"model": options.model, "workload": options.workload, "dtype": options.dtype, "diagnose": True}
-    return parity.check(**given | more, candidate=candidate)
+    start, result = time.perf_counter(), parity.check(**given, candidate=candidate)
+    diagnosis = result.evidence.diagnosis.seconds if result.evidence.diagnosis else 0
+    COSTS.append(diagnosis / (time.perf_counter() - start - diagnosis))
+    return result
 
 
 def suspects_named(result):
@@ -198,16 +203,13 @@ def honest(options, model):
 
 
 def cost(options, model):
-    options.offer, ratios = "model", []
-    entries = {name: (suspects() | STRANGERS)[name] for name in options.names or ("rope_base", "block_scaled")}
-    for name, fault in entries.items():
+    options.offer = "model"
+    for name in options.names or ("rope_base", "block_scaled"):
         with tempfile.TemporaryDirectory() as empty:
-            os.environ["PARITY_CACHE"], start = empty, time.perf_counter()
-            result = run(options, fault, layer=1 if name in STRANGERS else None)
-            diagnosis = result.evidence.diagnosis.seconds
-            ratios.append(diagnosis / (before := time.perf_counter() - start - diagnosis))
-        row(name, f"{before:.0f} s", f"{diagnosis:.0f} s", f"{ratios[-1]:.2f}")
-    return max(ratios) <= MOST_COST
+            os.environ["PARITY_CACHE"] = empty
+            run(options, (suspects() | STRANGERS)[name], layer=1 if name in STRANGERS else None)
+        row(name, f"{COSTS[-1]:.2f}")
+    return max(COSTS) <= MOST_COST
 
 
 def main():
@@ -221,7 +223,9 @@ def main():
     parser.add_argument("--alone", action="store_true", help="the candidate refuses float32")
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_intermixed_args()
-    return not globals()[options.part](options, stock(options.model, "float32"))
+    met = globals()[options.part](options, stock(options.model, "float32"))
+    print("The diagnosis took", ", ".join(f"{each:.2f}" for each in COSTS), "times as long as the runs")
+    return not met
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """Choose the cases and the suspects: to look for a fault under the limit, and to name one that was found."""
 
 from collections.abc import Iterable, Sequence
+from functools import cached_property
 
 import numpy as np
 
@@ -92,7 +93,7 @@ class Inquiry:
         # Other lengths tell apart the suspects that agree on these, and cases that pass must stay as they are.
         others = sorted((each for each in passages.values() if each.item not in taken), key=lambda each: -_yield(each))
         self.narrow = self._probe(narrow)
-        self.wide = self.narrow if found else self._probe(_within([*narrow, *others], self.narrow.cost + WIDE_TOKENS))
+        self.widened = narrow if found else _within([*narrow, *others], self.narrow.cost + WIDE_TOKENS)
         short = [each for each in others if each.cost < self.narrow.cost / 2 and each.item not in failure.items]
         quiet = None
         if short and not found and self.narrow.cost > LONG:
@@ -102,6 +103,14 @@ class Inquiry:
         onset = failure.onset(narrow[0].item)
         self.search = Search(self.narrow, quiet, hints, onset, allowance, lambda trial: self._close([trial]))
         self.suspects: dict[tuple[str, int | None], Suspect] = {}
+
+    @cached_property
+    def wide(self) -> Probe:
+        return self._probe(self.widened)
+
+    @property
+    def _error(self) -> float:
+        return float(np.square(self.narrow.error).sum())
 
     def _telling(self, failure: Failure, passages: dict[int, Passage], allowance: int) -> list[Passage]:
         """As few failing cases as hold enough failing positions."""
@@ -124,7 +133,7 @@ class Inquiry:
         if not self._close(trials):
             trials += self._screen(layer)
         # Two faults at once, as when a loader drops a whole block of settings. 16 bits are too coarse for that search.
-        halved = [trial for trial in trials if trial.left.sum() < np.square(self.narrow.error).sum() / 2]
+        halved = [trial for trial in trials if trial.left.sum() < self._error / 2]
         if self.exact and halved and not self._close(trials):
             trials += self._second(min(halved, key=lambda trial: trial.left.sum()), layer)
         self.diagnosis.screening = self.narrow.lineup(trials)
@@ -147,7 +156,8 @@ class Inquiry:
         if layer is None:
             return trials
         # A fault of every layer may stand out in one, as a norm's epsilon does where the values are smallest.
-        best = {trial.changes[0].suspect for trial in sorted(trials, key=lambda trial: trial.left.sum())[:2]}
+        closest = sorted(trials, key=lambda trial: trial.left.sum())[:2]
+        best = {trial.changes[0].suspect for trial in closest if trial.left.sum() < 0.9 * self._error} | self.leads
         return trials + self.search.round([each for each in self._listed(None) if each.change.suspect in best])
 
     def _second(self, first: Trial, layer: int | None) -> list[Trial]:

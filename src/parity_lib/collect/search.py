@@ -65,6 +65,8 @@ def fit_value(probe: Probe, suspect: Suspect, values: Iterable[Value], fixed: Se
         if value in tried:
             best = value if value != own and abs(math.log(value / best)) <= 2 * within else best
             break
+        if latest and step**2 * steepness < PROMISING * left(best) and left(best) > left(own) / 2:
+            break  # it accounts for little, and another step would add next to nothing
         tried[latest := value] = probe.signature([*fixed, suspect.at(value)])
     else:
         best = min(tried, key=left)

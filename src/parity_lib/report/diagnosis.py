@@ -58,7 +58,10 @@ def layers(result: Result) -> Plot | Table:
         heat.xaxis.set_major_locator(MaxNLocator(integer=True))
         heat.grid(False)
         step = -(-len(rows) // MOST_LABELS)
-        marked = {0, len(rows) - 1, *stages[:1]}
+        marked = {
+            *stages[:1],
+            *(end for end in (0, len(rows) - 1) if all(abs(end - each) >= step for each in stages[:1])),
+        }
         ticks = sorted(marked | {row for row in rows[1::step] if min(abs(row - each) for each in marked) >= step})
         heat.set_yticks(ticks, [stage_name(location, row).removeprefix("the ") for row in ticks])
         pooled = stage_ratios(location).clip(0.1, LARGEST)
