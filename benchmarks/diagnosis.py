@@ -16,7 +16,7 @@ import torch
 
 import parity_lib as parity
 from parity_lib.checks.location import failing_stages
-from parity_lib.checks.signatures import fit, named
+from parity_lib.checks.signatures import certain, fit, named
 from parity_lib.evidence.diagnosis import TENSORS
 from parity_lib.faults.layers import feed_forward, gemm_drops_its_tail
 from parity_lib.faults.registry import Fault, faults, suspects
@@ -133,7 +133,13 @@ def run(options, fault, value=None, layer=None):
 def suspects_named(result):
     diagnosis = result.evidence.diagnosis
     trials = named(diagnosis and diagnosis.confirmation, result.evidence.thresholds)
-    return [change for trial in trials[:1] for change in trial.changes if change.suspect != TENSORS]
+    return [
+        change
+        for trial in trials[:1]
+        if certain(diagnosis, trial)
+        for change in trial.changes
+        if change.suspect != TENSORS
+    ]
 
 
 def nearest(result):
@@ -169,6 +175,7 @@ def layers(options, model):
         outcomes.append((stages[:1] == [layer + 1] and f"layer {layer}" in " ".join(result.causes), unknown))
         row(fault.name, layer, [stage - 1 for stage in stages], "cause unknown" if unknown else wrong, nearest(result))
     located, unknown = (sum(column) for column in zip(*outcomes, strict=True))
+    print(f"{len(chosen(options, STRANGERS)) - len(outcomes)} were not different, and so had no diagnosis")
     print(f"Of {len(outcomes)} different: the layer named in {located}, a wrong name in {len(outcomes) - unknown}")
     return unknown == len(outcomes) and (located >= NAMED * len(outcomes) or options.offer == "hidden")
 
@@ -182,10 +189,14 @@ def names(options, model):
         result = run(options, fault, value)
         found = suspects_named(result)
         correct = [change.suspect for change in found] == [fault.name]
+        if correct and isinstance(value, float):
+            correct = abs(found[0].value / value - 1) <= max(2 * (found[0].within or 0), 1e-3)
+        elif correct:
+            correct = found[0].value == value
         right, wrong, total = right + correct, wrong + (bool(found) and not correct), total + 1
         row(fault.name, value, result.verdict, [(change.suspect, change.value) for change in found], nearest(result))
     print(f"Of {total} suspects: {right} named, {wrong} given a wrong name")
-    return not wrong
+    return not wrong and (options.alone or right >= NAMED * total)
 
 
 def honest(options, model):

@@ -9,16 +9,20 @@ import numpy as np
 import pytest
 import tiny
 import torch
-from conftest import noted, verdicts
+from conftest import noted, reason, verdicts
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import parity_lib
+from parity_lib.checks.causes import causes
 from parity_lib.checks.location import failing_stages
 from parity_lib.checks.signatures import detected
+from parity_lib.checks.verdicts import Check
 from parity_lib.collect import diagnosis as steps
 from parity_lib.collect.search import roundest
-from parity_lib.evidence.diagnosis import Lineup, Trial
+from parity_lib.engines.host import open_session
+from parity_lib.engines.spec import TORCH
+from parity_lib.evidence.diagnosis import Diagnosis, Lineup, Trial
 from parity_lib.faults import registry
 from parity_lib.faults.registry import Fault, faults
 from parity_lib.faults.site import stock
@@ -68,7 +72,8 @@ def layers_of(result):
     ("name", "value", "words"),
     [
         ("rope_base", 10_000.0, BASE),
-        ("rope_base", 37_500.0, "RoPE base 37500 where"),
+        ("norm_epsilon", 4e-7, "epsilon of 4e-07 where"),
+        ("rope_missing", None, "applies no RoPE"),
         ("attention_scale", 0.9871, "attention scores by 0.9871 times"),
         ("window_added", 41, "window of 41 tokens"),
     ],
@@ -190,6 +195,7 @@ def test_signatures_find_a_fault_under_the_limit_and_pass_an_honest_path(check):
     assert "found" in set(shown.signatures(found).frame["signature"])
     honest = check(hidden(FAULTS["eager_attention"], float32=False), diagnose=True)
     assert verdicts(honest)["signatures (bfloat16)"] == "equivalent" and honest.passed and not honest.causes
+    assert "norm epsilon" in reason(honest, "signatures (bfloat16)").partition("could still hide")[2]
 
 
 def test_a_lean_that_the_stock_path_shares_or_that_is_far_under_the_floor_is_no_fault():
@@ -206,14 +212,53 @@ def test_a_lean_that_the_stock_path_shares_or_that_is_far_under_the_floor_is_no_
     assert [found(1, 0), found(1, 0.9), found(0.1, 0)] == [True, False, False]
 
 
-def test_a_suspect_of_ones_own_is_one_function(explain, monkeypatch):
+def test_suspects_of_ones_own_are_one_function_each_and_cannot_taint_a_later_run(explain, monkeypatch):
     monkeypatch.setattr(registry, "_FAULTS", dict(registry._FAULTS))
+
+    @registry.suspect("cannot run")
+    def raises(site):
+        site.attend(lambda call: 1 / 0)
 
     @registry.suspect("negates its values")
     def values_negated(site):
+        from transformers.models.llama import modeling_llama
+
+        modeling_llama.left_behind = os.getpid()
         site.attend(lambda call: call.but(value=-call.value))
 
-    assert explain(hidden(values_negated)).causes[0].startswith("The candidate negates its values.")
+    result = explain(hidden(values_negated))
+    assert result.causes[0].startswith("The candidate negates its values.")
+    assert noted(result, "suspect raises could not run")
+    with open_session(TORCH, "reference") as session:
+        module = "transformers.models.llama.modeling_llama"
+        assert not session.apply(lambda _: hasattr(__import__("sys").modules.get(module), "left_behind"))
+
+
+def test_in_16_bits_a_near_neighbour_is_not_given_the_suspects_name(check):
+    def most_heads(site):
+        site.attend(lambda call: call.but(query=torch.cat([call.query[:, :2], call.query[:, 2:] * 1.05], 1)))
+
+    result = check(hidden(Fault("most_heads", most_heads), float32=False), diagnose=True)
+    assert result.verdict == "different" and result.causes[0].startswith("Cause unknown")
+
+
+def test_a_layer_that_never_runs_is_named(explain):
+    result = explain(Fault("short", lambda site: site.set(site.config, "num_hidden_layers", 2)).candidate())
+    assert result.causes[0].startswith("The candidate was not seen to run layer 2")
+
+
+@pytest.mark.parametrize(
+    ("theirs", "words"),
+    [
+        ([5, 6, 7, 8, 9, 1], "puts the token 1 after"),
+        ([5, 6, 7, 8], "leaves out the token 9 that ends"),
+        ([5, 8, 9], "cuts long inputs to 3 tokens"),
+        ([5, 6, 4, 9], "gives other token ids"),
+    ],
+)
+def test_how_token_ids_differ(eager, theirs, words):
+    changes = {"mismatches": {"proverb": ([5, 6, 7, 8, 9], theirs)}, "diagnosis": Diagnosis(searched=True)}
+    assert words in causes(eager.evidence.model_copy(update=changes), [], [Check("token ids", "different", "")])[0]
 
 
 def test_a_diagnosis_that_fails_leaves_the_verdict_and_a_note(explain, monkeypatch):
@@ -254,4 +299,4 @@ def test_a_rounded_value_stays_within_its_uncertainty(value, within):
 def test_a_signature_that_touches_few_positions_is_found_and_named(check):
     result = check(hidden(FAULTS["positions_in_16_bits"], float32=False), diagnose=True)
     assert verdicts(result)["signatures (bfloat16)"] == "different"
-    assert result.causes[0].startswith("The candidate rounds its positions to bfloat16")
+    assert "like that of a path that rounds its positions to bfloat16" in said(result)

@@ -7,16 +7,19 @@ import numpy as np
 from parity_lib.checks.failures import Failure, failure_in, first_failure, first_mismatch
 from parity_lib.checks.location import failing_stages, first_tap, stage_name, stage_ratios
 from parity_lib.checks.rung import RungAnalysis
-from parity_lib.checks.signatures import detected, fit, left_overall, named
+from parity_lib.checks.signatures import certain, detected, fit, left_overall, named
 from parity_lib.checks.verdicts import Check, Verdict, count, figure, worst
 from parity_lib.evidence.diagnosis import TENSORS, Change, Diagnosis, Lineup, Location, Trial, Value
 from parity_lib.evidence.records import SCORING, Evidence
+from parity_lib.sampling import shared_length
 from parity_lib.thresholds import Thresholds
 
 MOST_LISTED = 3
 SHOWN_TOKENS = 4
 ALIKE = 1.02
 """Two suspects cannot be told apart if the squared errors that they leave are within this factor."""
+CLEAR = 4
+"""A signature this many times the least that counts would hardly have been missed."""
 NOT_FINITE = 1e12
 
 
@@ -27,13 +30,23 @@ def check_signatures(evidence: Evidence, analyses: list[RungAnalysis], passing: 
     name = f"signatures ({lineup.precision})"
     where = f"{count(lineup.positions, 'position')} of {count(len(lineup.cases), 'case')}"
     if not (found := detected(lineup, evidence.thresholds)):
-        suspects = count(len({trial.changes[0].suspect for trial in lineup.trials}), "suspect")
-        return [Check(name, passing, f"on {where}, its error follows none of the {suspects} that could hide in it")]
+        return [Check(name, passing, f"on {where}, {_ruled_out(lineup, evidence.thresholds)}")]
     reason = (
         f"its error is not rounding: on {where}, {found[0].share:.0%} of it follows what a known kind of fault does "
         f"to the reference, and rounding gives under {evidence.thresholds.signature_share:.0%}"
     )
     return [Check(name, "different", reason)]
+
+
+def _ruled_out(lineup: Lineup, thresholds: Thresholds) -> str:
+    """A signature that is faint beside the floor could not have been found, and is not vouched for."""
+    clear: dict[str, bool] = {}
+    for trial in lineup.trials:
+        name = trial.changes[0].suspect
+        clear[name] = clear.get(name, True) and fit(lineup, trial).size >= CLEAR * thresholds.signature_share
+    faint = [name.replace("_", " ") for name in clear if not clear[name]]
+    hiding = f"; a small fault in any of these could still hide: {', '.join(faint)}" * bool(faint)
+    return f"its error follows no suspect, which rules out {count(sum(clear.values()), 'small fault')}{hiding}"
 
 
 def diagnosis_notes(evidence: Evidence) -> list[str]:
@@ -62,7 +75,9 @@ def causes(evidence: Evidence, analyses: list[RungAnalysis], checks: list[Check]
     seen = [*_only_in(failure), *_settings(diagnosis)]
     if diagnosis.tensors and not any(change.suspect == TENSORS for trial in trials[:1] for change in trial.changes):
         seen.append(f"{_tensors(diagnosis)}.")
-    if lineup and trials:
+    if lineup and trials and not certain(diagnosis, trials[0]):
+        found += [*located, *seen, _resembles(lineup, trials[0])]
+    elif lineup and trials:
         found += [*_named(diagnosis, lineup, trials, thresholds), *seen, *located]
     else:
         found += [*located, *seen, _unknown(diagnosis)]
@@ -95,16 +110,26 @@ def _tokens(evidence: Evidence) -> Iterator[str]:
         how = f"puts the token {found[0]} before its input" + ", which has it already" * (found[:1] == expected[:1])
     elif all(theirs == ours[1:] for ours, theirs in pairs):
         how = f"leaves out the token {expected[0]} that begins the reference's input"
-    elif all(len(theirs) == len(found) < len(ours) for ours, theirs in pairs) and len(pairs) > 1:
+    elif all(theirs[:-1] == ours for ours, theirs in pairs):
+        how = f"puts the token {found[-1]} after its input"
+    elif all(theirs == ours[:-1] and ours[-1] == expected[-1] for ours, theirs in pairs):
+        how = f"leaves out the token {expected[-1]} that ends the reference's input"
+    elif all(len(theirs) == len(found) and _is_cut(ours, theirs) for ours, theirs in pairs):
         how = f"cuts long inputs to {count(len(found), 'token')}"
     elif not evidence.same_template and _only_in_chats(evidence):
         how = "has another chat template"
     else:
-        how = "splits text into other tokens"
+        how = "gives other token ids for the same text"
     yield (
         f'The candidate {how}. The shortest such case is "{case}": from position {at} it has '
         f"{found[at : at + SHOWN_TOKENS]} where the reference has {expected[at : at + SHOWN_TOKENS]}."
     )
+
+
+def _is_cut(whole: list[int], part: list[int]) -> bool:
+    """Whether one stretch of it is gone, at either end or in the middle."""
+    rest = part[shared_length(whole, part) :]
+    return len(part) < len(whole) - 1 and whole[len(whole) - len(rest) :] == rest
 
 
 def _only_in_chats(evidence: Evidence) -> bool:
@@ -130,6 +155,15 @@ def _named(diagnosis: Diagnosis, lineup: Lineup, trials: list[Trial], thresholds
             yield f"These cases fit another reading as well: that it {', and '.join(map(claim, other.changes))}."
     if (left := left_overall(lineup, best)) > 2 * thresholds.ratio[lineup.precision]:
         yield f"What remains is {figure(left)} times the floor, so a smaller fault may lie under this one."
+
+
+def _resembles(lineup: Lineup, trial: Trial) -> str:
+    found = fit(lineup, trial)
+    return (
+        f"Cause unknown, but the error is like that of a path that {', and '.join(map(claim, trial.changes))}: that "
+        f"takes it from {figure(found.error)} times the floor to {figure(found.left)}. In {lineup.precision} a fault "
+        "of this size cannot be told from a similar one; a run in float32 would settle it."
+    )
 
 
 def _unknown(diagnosis: Diagnosis) -> str:
@@ -162,6 +196,9 @@ def _location(location: Location, thresholds: Thresholds) -> str:
     if not stages:
         return f"Given the same input on both sides, no layer leaves its own floor {where}."
     first = stages[0]
+    if location.skipped and first > location.skipped[0]:
+        ran = f"{location.layers - len(location.skipped)} of the reference's {location.layers} layers"
+        return f"The candidate was not seen to run layer {location.skipped[0]} {where}: it ran {ran}."
     place = stage_name(location, first)
     if tap := first_tap(location, first, thresholds):
         around, _, name = tap.module.rpartition(".")

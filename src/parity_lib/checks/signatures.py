@@ -6,12 +6,12 @@ import numpy as np
 from scipy import special
 
 from parity_lib.arrays import Array
-from parity_lib.evidence.diagnosis import Lineup, Trial
+from parity_lib.evidence.diagnosis import TENSORS, Diagnosis, Lineup, Trial
 from parity_lib.thresholds import Thresholds
 
 TOUCHED = 0.02
 """A suspect touches a stretch where its signature is this share of its largest, both taken against the floor."""
-MOST = 0.5
+MOST, NEARLY_ALL = 0.5, 0.95
 SHARED = 0.33
 """Rounding the weights leans every path the same way. A lean is no fault if the stock path has this much of it."""
 
@@ -25,6 +25,8 @@ class Fit:
     """The candidate's, as a multiple of the floor."""
     left: float
     """The same, once the suspect is applied to the reference."""
+    size: float
+    """The signature's square, as a multiple of the floor's."""
     slope: float
     """How much of the signature the error holds: 1 for the very fault, 0 for none of it."""
     spread: float
@@ -46,7 +48,11 @@ def fit(lineup: Lineup, trial: Trial, singly: bool = False) -> Fit:
     sums = np.array([np.bincount(groups, column) for column in columns])
     strength = sums[0] / sums[-1]
     size, along, left, error, floor = sums[:, strength >= min(TOUCHED * strength.max(), 1.0)]
-    ratios = float(np.sqrt(error.sum() / floor.sum())), float(np.sqrt(left.sum() / floor.sum()))
+    ratios = (
+        float(np.sqrt(error.sum() / floor.sum())),
+        float(np.sqrt(left.sum() / floor.sum())),
+        float(size.sum() / floor.sum()),
+    )
     if not size.sum() or not error.sum():
         return Fit(trial, *ratios, 0.0, np.inf, 0.0, 0.0)
     slope, freedom = float(along.sum() / size.sum()), float(size.sum() ** 2 / (size**2).sum() - 1)
@@ -106,3 +112,11 @@ def named(lineup: Lineup | None, thresholds: Thresholds) -> list[Trial]:
         return []
     trials = [trial for trial in lineup.trials if reproduces(lineup, trial, thresholds)]
     return sorted(trials, key=lambda trial: trial.left.sum())
+
+
+def certain(diagnosis: Diagnosis, trial: Trial) -> bool:
+    """In 16 bits a similar fault reproduces a small error as well, unless the candidate itself shows the change."""
+    lineup, stated = diagnosis.confirmation, [theirs for _, theirs in diagnosis.settings.values() if theirs is not None]
+    assert lineup is not None
+    shown = all(change.suspect == TENSORS or change.value in stated for change in trial.changes)
+    return lineup.precision == "float32" or shown or fit(lineup, trial).explained >= NEARLY_ALL

@@ -18,12 +18,12 @@ from parity_lib.checks.location import only_layer
 from parity_lib.checks.result import Result
 from parity_lib.checks.rung import RungAnalysis
 from parity_lib.collect import cache
-from parity_lib.collect.lineups import Inquiry, by_strength, detection
+from parity_lib.collect.lineups import Inquiry, by_strength, detection, for_detection
 from parity_lib.collect.location import locate
 from parity_lib.collect.passes import batches, greedy
 from parity_lib.collect.prepare import checkpoint_of, drafting_of
 from parity_lib.collect.reference import Reference
-from parity_lib.collect.signatures import CALL_TOKENS, alone, open_bench, passages_of
+from parity_lib.collect.signatures import CALL_TOKENS, Passage, alone, open_bench, passages_of
 from parity_lib.engines.base import Load, Weights
 from parity_lib.engines.host import open_session
 from parity_lib.engines.loaded import SUSPICIOUS, changed_tensors, read_settings
@@ -114,6 +114,15 @@ class _Sides:
             raise ParityError("that needs a reference which gives the answers of the model's stock code")
         self.like_stock = True
 
+    def with_stock(self, passages: list[Passage]) -> list[Passage]:
+        """The evidence keeps the stock path's numbers for a forward pass with logits, and for no other."""
+        if all(each.stock is not None for each in passages):
+            return passages
+        request = replace(self.reference.request(self.rung.precision, self.weights), engine=self.reference.plain)
+        with self.reference.open(request) as (session, _):
+            found = session.apply(read_outputs, [], [(each.span, each.ids) for each in passages], {}, None)
+        return [replace(each, stock=stock) for each, stock in zip(passages, found, strict=True)]
+
     def close(self) -> None:
         if "scratch" in vars(self):
             self.scratch.remove()
@@ -127,11 +136,12 @@ def diagnose(result: Result, settings: Settings) -> Result:
     evidence = result.evidence
     if not (evidence.rungs or evidence.mismatches or evidence.conversion):
         return result
-    if evidence.diagnosis is not None or settings.caching or settings.evidence is not None:
+    of_a_cache = settings.caching and evidence.server is None
+    if evidence.diagnosis is not None or of_a_cache or settings.evidence is not None:
         return result
     outer = Diagnosis()
     with _or_note(outer, "The diagnosis failed"):
-        if _could_hide_a_fault(result):
+        if could_hide_a_fault(result):
             off = Diagnosis(notes=[f"{DETECT}: the diagnosis is turned off."])
             result = _with(result, detect(evidence, settings) if settings.diagnoses else off)
         if result.verdict == "different" and settings.diagnoses:
@@ -149,7 +159,7 @@ def _with(result: Result, diagnosis: Diagnosis) -> Result:
     return judge(result.evidence.model_copy(update={"diagnosis": diagnosis}))
 
 
-def _could_hide_a_fault(result: Result) -> bool:
+def could_hide_a_fault(result: Result) -> bool:
     coarse = all(each.precision != "float32" and not each.lossy for each in result.rungs)
     exact = result.evidence.parameters["require"] == "identical"
     return bool(result.rungs) and coarse and not exact and result.verdict in ("equivalent", "inconclusive")
@@ -165,8 +175,10 @@ def detect(evidence: Evidence, settings: Settings, reference: Reference | None =
         if not passages:
             raise ParityError("the candidate shows neither logits nor log-probabilities")
         sides.require_stock(analysis, block, min(passages))
+        chosen = sides.with_stock(for_detection(passages.values()))
         with open_bench(sides.reference, sides.weights) as bench:
-            lineup = detection(bench, passages.values(), analysis)
+            lineup = detection(bench, chosen, analysis)
+        diagnosis.notes += bench.notes
         if not lineup.trials or lineup.stretches.max() + 1 < evidence.thresholds.fewest_cases:
             raise ParityError("the cases are too few" if lineup.trials else "no suspect applies to this model")
         diagnosis.detection = lineup
@@ -261,4 +273,7 @@ class _Inspection:
             ran = sum(len(item.span(evidence.inputs).ids) + CALL_TOKENS for item in items)
             layer = only_layer(diagnosis.location, evidence.thresholds)
             inquiry = Inquiry(bench, self.failure, passages, diagnosis, max(ALLOWANCE * ran, LEAST_ALLOWANCE))
-            inquiry.run(layer, self.has_tensors)
+            lineups = inquiry.run(layer, self.has_tensors)
+        # Only now is it known that the suspects left the reference as it was.
+        diagnosis.screening, diagnosis.confirmation = lineups
+        diagnosis.notes += [note for note in bench.notes if note not in diagnosis.notes]

@@ -39,15 +39,14 @@ def _yield(passage: Passage) -> float:
     return np.isfinite(passage.seen).any(axis=1).sum() / passage.cost
 
 
-def _for_detection(passages: Iterable[Passage]) -> list[Passage]:
+def for_detection(passages: Iterable[Passage]) -> list[Passage]:
     """A long one first. They do not depend on the errors: a choice by those would bias the test, and miss the cache."""
     shortest, *longer = sorted(passages, key=lambda each: each.cost)
     *others, longest = [shortest, *(each for each in longer if each.cost <= 0.6 * DETECTOR_TOKENS)]
     return _within([longest, *sorted(others, key=lambda each: -_yield(each))], DETECTOR_TOKENS)
 
 
-def detection(bench: Bench, passages: Iterable[Passage], analysis: RungAnalysis) -> Lineup:
-    chosen = _for_detection(passages)
+def detection(bench: Bench, chosen: Sequence[Passage], analysis: RungAnalysis) -> Lineup:
     # With one short row for each case, any bias of rounding would pass for the bias of some suspect.
     one_row = analysis.evidence.inputs.task in ("classifier", "decision")
     probe = Probe(bench, chosen, analysis.precision, analysis.limit, unbiased=one_row)
@@ -88,7 +87,7 @@ class Inquiry:
         found = detected(diagnosis.detection, self.analysis.thresholds) if diagnosis.detection else []
         self.leads = {each.trial.changes[0].suspect for each in found[:CONFIRMED]}
         # A fault under the limit needs all the positions on which it was found, and only its likeliest suspects.
-        narrow = _for_detection(passages.values()) if found else self._telling(failure, passages, allowance)
+        narrow = for_detection(passages.values()) if found else self._telling(failure, passages, allowance)
         taken = {passage.item for passage in narrow}
         # Other lengths tell apart the suspects that agree on these, and cases that pass must stay as they are.
         others = sorted((each for each in passages.values() if each.item not in taken), key=lambda each: -_yield(each))
@@ -127,8 +126,8 @@ class Inquiry:
         close = [trial for trial in trials if reproduces(lineup, trial, self.analysis.thresholds, slack)]
         return sorted(close, key=lambda trial: trial.left.sum())
 
-    def run(self, layer: int | None, with_tensors: bool) -> None:
-        """`layer` is the only one that leaves its floor, if there is such a one."""
+    def run(self, layer: int | None, with_tensors: bool) -> tuple[Lineup, Lineup | None]:
+        """The screening and the confirmation. `layer` is the only one that leaves its floor, if there is such a one."""
         trials = [self.narrow.trial([Change(suspect=TENSORS)])] if with_tensors else []
         if not self._close(trials):
             trials += self._screen(layer)
@@ -136,14 +135,13 @@ class Inquiry:
         halved = [trial for trial in trials if trial.left.sum() < self._error / 2]
         if self.exact and halved and not self._close(trials):
             trials += self._second(min(halved, key=lambda trial: trial.left.sum()), layer)
-        self.diagnosis.screening = self.narrow.lineup(trials)
         confirmed = [self._confirm(trial) for trial in self._close(trials, NEARLY)[:CONFIRMED]]
-        self.diagnosis.confirmation = self.wide.lineup(confirmed) if confirmed else None
         if self.search.untried and not confirmed:
             self.diagnosis.notes.append(
                 f"The search for a cause left out {len(self.search.untried)} of the suspects, which would have cost "
                 "too much on cases this long."
             )
+        return self.narrow.lineup(trials), self.wide.lineup(confirmed) if confirmed else None
 
     def _listed(self, layer: int | None) -> list[Suspect]:
         """Those that a loaded setting points to come first."""

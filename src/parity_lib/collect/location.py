@@ -8,7 +8,7 @@ import numpy as np
 from parity_lib.arrays import Array
 from parity_lib.collect.reference import Reference
 from parity_lib.engines.base import Load, Weights
-from parity_lib.engines.forcing import Compared, force
+from parity_lib.engines.forcing import Compared, count_layers, force
 from parity_lib.engines.taps import LAYER, LOGITS
 from parity_lib.evidence.diagnosis import Location, Tap, pooled
 from parity_lib.evidence.trace import Span
@@ -16,6 +16,7 @@ from parity_lib.precision import EPSILON, Precision
 from parity_lib.progress import track
 from parity_lib.thresholds import Thresholds
 
+LARGEST = 1e15
 CHANGED_EXPERTS = 0.15
 """In 16 bits, the share of the positions at which rounding alone may send a token of one layer to another expert."""
 
@@ -34,12 +35,14 @@ def locate(
     runs: list[list[dict[str, Compared]]] = []
     for request in track(_requests(reference, weights, precision), "diagnosis: each layer alone"):
         with reference.open(request) as (session, _):
+            count = session.apply(count_layers)
             runs.append([session.apply(force, span, taps, whole, exact, not runs) for whole in (True, False)])
     layers, inside = (_ratios(precision, *compared) for compared in zip(*runs, strict=True))
-    count = sum(tap.endswith(":out") for tap in layers)
     stages = ["layers.0:in", *(f"layers.{layer}:out" for layer in range(count)), *([LOGITS] * (LOGITS in layers))]
-    if not count or not layers.keys() >= set(stages):
+    skipped = [layer for layer in range(count) if f"layers.{layer}:out" not in layers]
+    if 2 * len(skipped) > count or not count or ("layers.0:in" not in layers and 0 not in skipped):
         return None
+    layers = {"layers.0:in": np.zeros(1)} | {f"layers.{layer}:out": np.full(1, LARGEST) for layer in skipped} | layers
     trimmed, stage, found = CHANGED_EXPERTS * (mixture and precision != "float32"), 0, []
     for tap, ratios in inside.items():
         layer = LAYER.match(tap)
@@ -49,7 +52,9 @@ def locate(
         if not edge and (ratio := float(pooled(ratios, trimmed))) > Thresholds().ratio[precision]:
             found.append(Tap(stage=stage, module=runs[0][1][tap].module, entering=tap.endswith(":in"), ratio=ratio))
     table = np.stack([np.broadcast_to(layers[tap], len(span.ids)) for tap in stages]).astype(np.float32)
-    return Location(precision=precision, case=case, layers=count, ratios=table, trimmed=trimmed, taps=found)
+    return Location(
+        precision=precision, case=case, layers=count, ratios=table, skipped=skipped, trimmed=trimmed, taps=found
+    )
 
 
 def _requests(reference: Reference, weights: Weights | None, precision: Precision) -> list[Load]:
@@ -69,5 +74,7 @@ def _ratios(
         if shifted[tap].error.mean() <= Thresholds().widest_reordering ** 2 * floor.mean():
             floor = np.maximum(floor, shifted[tap].error)
         floor = np.where(np.isfinite(floor) & (floor < 1e20), floor, 0)
-        ratios[tap] = np.sqrt(errors[tap].error / np.maximum(floor, max(float(np.median(floor)), 1e-30))).clip(max=1e15)
+        ratios[tap] = np.sqrt(errors[tap].error / np.maximum(floor, max(float(np.median(floor)), 1e-30))).clip(
+            max=LARGEST
+        )
     return ratios

@@ -14,6 +14,7 @@ from parity_lib.progress import track
 
 MOST_STEPS = 8
 LONGEST_STEP = math.log(8)
+FAR = 100
 FITTED = 3
 """How many suspects have their value fitted in one round."""
 PROMISING = 0.03
@@ -61,7 +62,10 @@ def fit_value(probe: Probe, suspect: Suspect, values: Iterable[Value], fixed: Se
         within = 2 * math.sqrt(np.square(rest - step * slope).sum() / steepness / probe.rows.sum())
         if probe.precision == "float32":  # no digit counts whose effect is under the floor
             within = max(within, math.sqrt(probe.floor.sum() / steepness))
-        value = roundest(best * math.exp(np.clip(step, -LONGEST_STEP, LONGEST_STEP)), min(within, 0.25))
+        aim = best * math.exp(np.clip(step, -LONGEST_STEP, LONGEST_STEP))
+        if near / best > FAR and 0 < (part := step / math.log(near / best)) < 1:
+            aim, within = best + part * (near - best), SETTLED  # next to nothing, a value acts in proportion
+        value = roundest(aim, min(within, 0.25))
         if value in tried:
             best = value if value != own and abs(math.log(value / best)) <= 2 * within else best
             break
@@ -113,7 +117,7 @@ class Search:
                 trials[:] = [probe.trial([*fixed, change])]
         tried = [trials for _, trials in fitted]
         # A value that runs off without bound may only mimic another suspect, as a huge RoPE scaling mimics no RoPE.
-        settled = (trial for trials in tried for trial in trials if 0 < (trial.changes[-1].within or 0) < SETTLED)
+        settled = (trial for trials in tried for trial in trials if _settled(trial.changes[-1]))
         if not any(map(self.reproduces, settled)):
             tried += [self._trials(each, fixed) for each in _tracked(each for each in suspects if not each.step)]
         return [min(trials, key=lambda trial: trial.left.sum()) for trials in tried if trials]
@@ -129,6 +133,12 @@ class Search:
         enough = self.probe.bench.spent + trials * self.probe.cost <= self.allowance
         self.untried |= set() if enough else {suspect.change.suspect}
         return enough
+
+
+def _settled(change: Change) -> bool:
+    if not change.within or change.within > SETTLED:
+        return False
+    return 1 / FAR < float(change.value or 0) / float(change.own or 1) < FAR
 
 
 def _tracked(suspects: Iterable[Suspect]) -> Iterator[Suspect]:

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import astuple, dataclass, replace
 from pathlib import Path
+from typing import Any, cast
 
 import numpy as np
 import pandas as pd
@@ -16,6 +17,7 @@ from parity_lib.collect.reference import Reference
 from parity_lib.engines.base import Weights
 from parity_lib.engines.session import Session
 from parity_lib.engines.suspects import Suspect, list_suspects, read_outputs
+from parity_lib.errors import EngineError, ParityError
 from parity_lib.evidence.diagnosis import TENSORS, Change, Lineup, Trial
 from parity_lib.evidence.inputs import Inputs
 from parity_lib.evidence.records import Block
@@ -46,7 +48,7 @@ class Passage:
     """For each row, the variance that rounding gives one of those numbers."""
     positions: Array
     stock: Array | None = None
-    """The stock path's sketches, where the evidence has them."""
+    """The same numbers from the stock path."""
 
     @property
     def cost(self) -> int:
@@ -100,6 +102,8 @@ class Bench:
         self.session, self.key, self.folder, self.tensors = session, key, folder, tensors
         self.added = added_suspects()
         self.known: dict[str, Array] = {}
+        self.unsaved: list[str] = []
+        self.broken: set[str] = set()
         self.spent = 0
         """In tokens. What the cache answers counts too, or a second run could search further than the first."""
 
@@ -119,24 +123,48 @@ class Bench:
                 if shared and (path.exists() or cache.fetch(path)):
                     self.known[name] = load_file(path)["outputs"]
                 else:
-                    fresh[name] = (passage.span, passage.ids)
+                    fresh[name] = passage
         if fresh:
-            outputs = self.session.apply(read_outputs, changes, list(fresh.values()), self.added, self.tensors)
-            self.known |= dict(zip(fresh, outputs, strict=True))
-        for name in fresh if shared else ():
+            self.known |= dict(zip(fresh, self._run(changes, list(fresh.values())), strict=True))
+        if shared and not self.added and not self.broken & {change.suspect for change in changes}:
+            self.unsaved += fresh
+        return [self.known[name] for name in names]
+
+    def _run(self, changes: Sequence[Change], passages: list[Passage]) -> list[Array]:
+        """A suspect that this model cannot run gives no numbers, and so matches nothing."""
+        requests = [(each.span, each.ids) for each in passages]
+        try:
+            return self.session.apply(read_outputs, changes, requests, self.added, self.tensors)
+        except EngineError:
+            if not changes:
+                raise
+            self.broken.add(changes[-1].suspect)
+            return [np.full(each.seen.shape, np.nan) for each in passages]
+
+    @property
+    def notes(self) -> list[str]:
+        return [f"The suspect {name} could not run on this model, and was left out." for name in sorted(self.broken)]
+
+    def save(self) -> None:
+        for name in self.unsaved:
             path = self.folder / f"{name}.safetensors"
             save_file({"outputs": np.ascontiguousarray(self.known[name])}, path, {"digest": "", "missing_rows": "0"})
             cache.keep(path)
-        return [self.known[name] for name in names]
 
 
 @contextmanager
 def open_bench(reference: Reference, weights: Weights | None, tensors: Path | None = None) -> Iterator[Bench]:
-    request = replace(reference.request("float32", weights), engine=reference.plain)
+    """A user's suspect may patch anything, so it gets a process that is never used again, and nothing is cached."""
+    engine = replace(reference.plain, name="with added suspects") if added_suspects() else reference.plain
+    request = replace(reference.request("float32", weights), engine=engine)
     with reference.open(request) as (session, loaded):
         how = [fingerprint_code("faults"), astuple(replace(request.weights, folder=None))]
         key = [reference.identity, how, loaded.environment, loaded.device, loaded.canary]
-        yield Bench(session, fingerprint_value(key), reference.scratch.path, tensors)
+        yield (bench := Bench(session, fingerprint_value(key), reference.scratch.path, tensors))
+        if session.canary() != loaded.canary:
+            cast(Any, session).close()
+            raise ParityError("a suspect left the reference changed; it must make every change through its site")
+    bench.save()
 
 
 class Probe:
@@ -159,7 +187,7 @@ class Probe:
         self.scale = np.sqrt(weight / numbers)[:, None]
         self.error, self.floor = self._weighted(seen), weight * floor
         stocks = [each.stock for each in passages if each.stock is not None]
-        self.stock = self._weighted(np.concatenate(stocks)) if stocks and precision != "float32" else None
+        self.stock = self._weighted(self._joined(stocks)) if stocks and precision != "float32" else None
         places = [(index, position // STRETCH) for index, each in enumerate(passages) for position in each.positions]
         self.stretches = np.unique(np.array(places)[self.rows], axis=0, return_inverse=True)[1].reshape(-1)
 
@@ -168,8 +196,10 @@ class Probe:
         return sum(each.cost for each in self.passages)
 
     def _outputs(self, changes: Sequence[Change]) -> Array:
+        return self._joined(self.bench.read(changes, self.passages))
+
+    def _joined(self, parts: Sequence[Array]) -> Array:
         width = self.passages[0].seen.shape[1]
-        parts = self.bench.read(changes, self.passages)
         return np.concatenate(
             [np.pad(part, ((0, 0), (0, width - part.shape[1])), constant_values=np.nan) for part in parts]
         )

@@ -62,6 +62,10 @@ def force(runner: Runner, span: Span, taps: Path, whole_layers: bool, exact: Pat
     return found
 
 
+def count_layers(runner: Runner) -> int:
+    return sum(is_layer(f"{name}:out") for name in tapped_modules(runner.model))
+
+
 def _swapped(values: Any, put: Callable[..., Any]) -> Any:
     if (tensor := first_tensor(values)) is None:
         return lambda value: value

@@ -117,9 +117,9 @@ def watch(runner: Runner, span: Span, decoding: tuple[list[list[int]], Sampling]
         if decoding and runner.generate:
             list(runner.generate(*decoding))
     taps = seen.of(span.ids)
-    if "layers.0:out" not in taps:
+    length = next((len(values) for tap, values in taps.items() if is_layer(tap)), 0)
+    if not length:
         return 0
-    length = len(taps["layers.0:out"])
     if logits is not None and length == len(span.ids):
         taps[LOGITS] = logits
     _save(taps, path)

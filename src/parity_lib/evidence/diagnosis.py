@@ -87,6 +87,8 @@ class Location(BaseModel):
     """Stage 0 is the embeddings, and the layers follow. A stage after them is the head."""
     ratios: np.ndarray
     """`[stage, position]`: the error as a multiple of that stage's own floor."""
+    skipped: list[int] = []
+    """The layers that the candidate was not seen to run."""
     trimmed: float = 0.0
     """The share of the positions at which rounding may have changed a router's choice."""
     taps: list[Tap] = []

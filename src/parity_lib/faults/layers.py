@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from transformers.activations import ACT2FN
 
-from parity_lib.faults.registry import Knob, fault, suspect
+from parity_lib.faults.registry import Knob, NotApplicableError, fault, suspect
 from parity_lib.faults.site import Site, some
 
 EPSILONS = ("variance_epsilon", "eps", "epsilon")
@@ -99,6 +99,8 @@ def experts_per_token(site: Site, count: int) -> None:
 @suspect("differs from the reference in whether it scales the weights of the chosen experts to a sum of 1")
 def expert_weights_rescaled(site: Site) -> None:
     def flipped(_router: Any, _given: Any, output: Any) -> Any:
+        if len(output) != 3:
+            raise NotApplicableError("its router does not give the weights of the experts that it chose")
         logits, weights, chosen = output
         total = weights.sum(-1, keepdim=True)
         plain = logits.float().softmax(-1).gather(-1, chosen).to(weights.dtype)

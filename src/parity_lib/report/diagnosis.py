@@ -8,7 +8,7 @@ from matplotlib.ticker import FuncFormatter, MaxNLocator
 from parity_lib.checks.causes import failure_of, spelt
 from parity_lib.checks.location import failing_stages, stage_name, stage_ratios
 from parity_lib.checks.result import Result
-from parity_lib.checks.signatures import detected, fit, left_overall, named
+from parity_lib.checks.signatures import certain, detected, fit, left_overall, named
 from parity_lib.checks.verdicts import count, figure
 from parity_lib.evidence.diagnosis import Change, Diagnosis, Lineup, Trial
 from parity_lib.report.figures import nothing, plain_ticks
@@ -96,6 +96,8 @@ def suspects(result: Result) -> Plot | Table:
         if best
         else "No suspect reproduces the candidate"
     )
+    if best and not certain(diagnosis, best[0]):
+        found = f"The error is like that of {_label(best[0])}, and too small to be sure"
     title = f"{found}; {count(len(lineup.trials), 'suspect')} tried on {count(lineup.positions, 'position')}"
     with panels(title, 1, 1.8 + 0.24 * len(trials)) as (plot, (panel,)):
         right = 2 * max(error, left.max(), thresholds.reproduced[lineup.precision])

@@ -9,7 +9,7 @@ from parity_lib.checks.judge import judge
 from parity_lib.checks.result import Result
 from parity_lib.checks.signatures import fit
 from parity_lib.checks.verdicts import Verdict
-from parity_lib.collect.diagnosis import _could_hide_a_fault, detect
+from parity_lib.collect.diagnosis import could_hide_a_fault, detect
 from parity_lib.collect.measure import measure
 from parity_lib.collect.passes import scores_path
 from parity_lib.collect.prepare import tokenize
@@ -119,7 +119,7 @@ class Bench:
     def _without_float32(self, whole: Evidence, settings: Settings) -> Result:
         """As `diagnose` goes on for a candidate that has none, short of the search for a cause."""
         result = judge(evidence := whole.model_copy(update={"rungs": whole.rungs[:1]}))
-        if not _could_hide_a_fault(result):
+        if not could_hide_a_fault(result):
             return result
         evidence.diagnosis = detect(evidence, settings, self.reference)
         self.notes |= dict.fromkeys(evidence.diagnosis.notes)
