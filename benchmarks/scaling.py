@@ -1,7 +1,8 @@
-"""Time and peak memory of a whole check, on some cases and on ten times as many.
+"""Time and peak memory of a report, on some cases and on ten times as many.
 
 Usage: python benchmarks/scaling.py [--model MODEL] [--cases N]
-Each run has an empty cache. Memory is the largest sum, over parity's processes, of what they hold that no file backs.
+Each run is a whole report with an empty cache. Memory is the largest sum of the resident sizes of parity's processes.
+By default the model has SmolLM2's vocabulary and two small random layers, so that its own cost hides none of parity's.
 """
 
 import argparse
@@ -16,14 +17,20 @@ import time
 from pathlib import Path
 
 import psutil
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from parity_lib import load_workload
 from parity_lib.settings import DEFAULT_MODEL
 
 FACTOR, MOST_TIME, MOST_MEMORY = 10, 11, 1.2
 WORDS_IN_A_CASE = 16
-CHECK = """import sys, parity_lib
-parity_lib.check(model=sys.argv[1], workload=sys.argv[2], out=sys.argv[3], dtype="float32", max_tokens=2)"""
+
+
+def small_model(folder):
+    config = AutoConfig.from_pretrained(DEFAULT_MODEL, num_hidden_layers=2, hidden_size=72, intermediate_size=128)
+    AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+    AutoTokenizer.from_pretrained(DEFAULT_MODEL).save_pretrained(folder)
+    return folder
 
 
 def cases(count):
@@ -37,8 +44,7 @@ def held(process):
     total = 0
     with contextlib.suppress(psutil.Error):
         for each in (process, *process.children(recursive=True)):
-            memory = each.memory_info()
-            total += memory.rss - getattr(memory, "shared", 0)
+            total += each.memory_info().rss
     return total
 
 
@@ -47,8 +53,10 @@ def run(model, count):
         workload = Path(folder, "cases.json")
         workload.write_text(json.dumps(cases(count)))
         start, peak = time.perf_counter(), 0
-        command = [sys.executable, "-c", CHECK, model, workload, f"{folder}/report"]
-        process = psutil.Popen(command, env=os.environ | {"PARITY_CACHE": f"{folder}/cache"})
+        given = {"model": model, "workload": workload, "dtype": "float32", "max_tokens": 2, "out": f"{folder}/report"}
+        command = [sys.executable, "-m", "parity_lib", "run", "torch"]
+        command += [str(word) for pair in given.items() for word in ("-p", *pair)]
+        process = psutil.Popen(command, env=os.environ | {"PARITY_CACHE": f"{folder}/cache"}, stdout=subprocess.DEVNULL)
         while process.poll() is None:
             peak = max(peak, held(process))
             time.sleep(0.1)
@@ -59,10 +67,12 @@ def run(model, count):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default=DEFAULT_MODEL)
-    parser.add_argument("--cases", type=int, default=8)
+    parser.add_argument("--model")
+    parser.add_argument("--cases", type=int, default=40)
     options = parser.parse_args()
-    few, many = (run(options.model, count) for count in (options.cases, FACTOR * options.cases))
+    with tempfile.TemporaryDirectory() as folder:
+        model = options.model or small_model(folder)
+        few, many = (run(model, count) for count in (options.cases, FACTOR * options.cases))
     seconds, memory = many[0] / few[0], many[1] / few[1]
     print(
         f"{FACTOR * options.cases} cases against {options.cases}: {seconds:.1f} times the time ({many[0]:.0f} s; the "

@@ -50,7 +50,7 @@ def test_a_fault_is_different(judged, fault, words):
 
 def test_a_fast_path_whose_probabilities_do_not_sum_to_1_is_different(judged):
     document = laya_document()
-    document["cases"][5]["p_fast"] = [p / 2 for p in document["cases"][5]["p_fast"]]
+    document["cases"][5]["p_fast"] = [p * 1.01 for p in document["cases"][5]["p_fast"]]
     assert judged(document).verdict == "different"
 
 
@@ -65,6 +65,23 @@ def test_rounded_probabilities_raise_no_alarm(judged):
     result = judged(document)
     assert result.verdict == "equivalent"
     assert noted(result, "rounded to steps of 0.0001")
+
+
+def test_equal_rounded_probabilities_are_not_equal_bits(judged):
+    document = laya_document(states=3)
+    for case in document["cases"]:
+        case.update(dict.fromkeys(("p_fp32", "p_stock_bf16", "p_fast"), np.round(case["p_fp32"], 4).tolist()))
+    assert judged(document).verdict == "inconclusive"
+    with pytest.raises(ParityError, match="too coarse"):
+        judged(document, require="identical")
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_probabilities_in_float16_raise_no_alarm(judged, seed):
+    document = laya_document(states=30, seed=seed)
+    for case in document["cases"]:
+        case.update({name: np.float16(values).tolist() for name, values in case.items() if name.startswith("p_")})
+    assert judged(document).verdict == "equivalent"
 
 
 def test_as_windows_saves_it(judged, tmp_path):

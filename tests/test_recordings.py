@@ -7,8 +7,10 @@ import sys
 
 import plants
 import pytest
-from conftest import failing, noted
+import speculators
+from conftest import failing, noted, reason
 
+import parity_lib
 from parity_lib import ParityError, judge, load_evidence, record_to
 from parity_lib.cli import main
 
@@ -46,6 +48,24 @@ def test_two_recordings_are_judged_with_no_engine(recorded):
     )
     output = subprocess.check_output([sys.executable, "-c", code, recorded / "eager_attention", recorded / "torch"])
     assert output == b"equivalent\n\n"
+
+
+class TestAgainstARecordedReference:
+    @pytest.fixture
+    def judged(self, llama, recorded, tmp_path):
+        def judge_recording(candidate, **more):
+            record_to(tmp_path, candidate=candidate, model=llama, workload="quick", dtype="float32", **more)
+            return parity_lib.check(candidate=tmp_path, reference=recorded / "torch")
+
+        return judge_recording
+
+    def test_a_stop_that_was_ignored_still_shows(self, judged):
+        result = judged(speculators.candidate(speculators.StopInsideBlockIgnored), speculative=True, draft="lookup")
+        assert "past a stop token" in reason(result, "decoding alone (float32)")
+
+    def test_tokens_past_the_reference_s_are_not_left_unjudged(self, judged):
+        with pytest.raises(ParityError, match="the same max_tokens"):
+            judged(plants.eager_attention, max_tokens=14)
 
 
 def test_only_torch_s_recording_has_a_floor(check, recorded):

@@ -147,6 +147,19 @@ def test_a_pass_by_wider_thresholds_does_not_verify(report, tmp_path):
     assert result.passed
     publish(tmp_path / "wide", result_files(result, sources.snapshot({})))
     assert "thresholds (ratio) are not this version's, by which it is different" in damage(tmp_path / "wide")
+    assert parity_lib.check(evidence=tmp_path / "wide").verdict == "different"
+
+
+def test_a_page_that_is_left_over_is_pointed_out(report):
+    assert verify(report).remarks == []
+    (report / "report.html").write_text("equivalent")
+    assert "report.html is left from another run" in repr(verify(report))
+
+
+def test_a_report_does_not_hide_those_below_it(made, report):
+    for name in ("below", ".parity-new"):
+        shutil.copytree(made / "honest", report / name)
+    assert reports_in(report) == [report, report / "below"]
 
 
 @pytest.mark.parametrize("name", ["verdict.json", "report.ipynb", "evidence/evidence.json", "evidence/timings.json"])
@@ -217,6 +230,14 @@ class TestStaleness:
         found = verify("first")
         assert (found.stale, found.damaged) == ([f"{words} has changed"], [])
         assert (main(["verify", "first"]), main(["verify", "first", "--current"])) == (0, 3)
+
+    def test_what_a_notebook_names_outside_its_parameters(self, here):
+        evidence = load_evidence("first")
+        Path("port.py").write_text("def load(model): ...")
+        evidence.candidate.engine, evidence.candidate.fingerprints["function"] = "port.py:load", "as it was"
+        publish(Path("own"), result_files(parity_lib.judge(evidence), sources.snapshot({})))
+        Path("cases.txt").write_text("Another case")
+        assert verify("own").stale == ['the function in "port.py" has changed', 'the workload "cases.txt" has changed']
 
     def test_a_source_that_has_moved(self, here):
         Path("model").rename("moved")

@@ -238,6 +238,22 @@ def test_imports_are_followed_into_editable_installs_and_doubt_counts(tmp_path, 
     assert '"nowhere_to_be_found"' in found.unknown[0]
 
 
+def test_a_checkpoint_s_file_does_not_stand_for_a_module(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "weights").mkdir()
+    (tmp_path / "weights/model.safetensors").touch()
+    (tmp_path / "port.py").write_text("from model import load")
+    entry = Entry(name="a", notebook="torch", parameters={"model": "weights", "candidate": "port.py:load"})
+    assert '"model", which was not found' in inputs.find_inputs(entry).unknown[0]
+
+
+def test_a_report_that_was_made_here_is_not_one_from_a_gpu(project):
+    folder = project / "outputs/good"
+    on_a_gpu = stamp.read_stamp(folder).model_copy(update={"resource": "GPU"})
+    reasons = stamp.reasons_to_run(Entry(name="good", notebook="own.ipynb", parameters={}), {}, on_a_gpu, folder)
+    assert next(reasons) == 'its report was not made on a worker with "GPU"'
+
+
 def test_an_engine_s_library_counts_when_it_changes_under_one_version(tmp_path, monkeypatch):
     def made_from():
         inputs._distributions.cache_clear()

@@ -5,6 +5,7 @@ from itertools import accumulate
 import numpy as np
 
 from parity_lib.errors import ParityError
+from parity_lib.evidence.cycles import cycles_of
 from parity_lib.evidence.floor import float32_floor
 from parity_lib.evidence.records import PROBES, SCORING, Block, Item, Mode, Recording, Run, Rung, Section
 from parity_lib.evidence.trace import ANY_STOP, Errors, Trace, estimate
@@ -18,6 +19,8 @@ def rung_from_recordings(run: Run, reference: Recording, settings: Settings) -> 
             f"the reference was recorded with {reference.side.engine}, and has no floor; "
             f"make it with `parity record {'laya' if reference.inputs.task == 'decision' else 'torch'}`"
         )
+    if run.reuse is not None:
+        raise ParityError("the reference must score the prompts that a cache was sent, so it cannot be a recording")
     exact, stock = _run_in(reference, "float32"), _run_in(reference, run.precision)
     reorderings = {"forward": reference.reorderings, "action": reference.action_reorderings}
 
@@ -33,6 +36,7 @@ def rung_from_recordings(run: Run, reference: Recording, settings: Settings) -> 
             block = Block(mode=scored, items=section.items, reference=exact_trace, floor=floor, stock=stock_trace)
             block.candidate = section.trace
         else:
+            section = _with_overruns(section, run)
             block = _up_to_first_fork(section, exact.sections[1], floor, reference.inputs.stop_ids)
         block.stock_finite = bool(stock_trace.usable.all())
         if block.candidate is not None:
@@ -55,6 +59,19 @@ def _trace(section: Section | None) -> Trace:
     return section.trace
 
 
+def _with_overruns(section: Section, run: Run) -> Section:
+    """A probe's tokens cannot be scored, but that one went past its stop needs no reference. Its case carries that."""
+    probes = (item for probe in run.sections if probe.mode in PROBES for item in probe.items)
+    cases = {item.case for item in probes if item.ending == "overrun" and section.mode == "alone"}
+    items = [
+        item.model_copy(update={"ending": "overrun"}) if item.case in cases and item.ending != "silent" else item
+        for item in section.items
+    ]
+    if cases and not any(item.ending == "overrun" for item in items):
+        raise ParityError("the candidate went on past a stop token; judge it against a live reference")
+    return section.model_copy(update={"items": items})
+
+
 def _up_to_first_fork(section: Section, exact: Section, forward_floor: Errors, stop_ids: list[int]) -> Block:
     items: list[Item] = []
     own_rows: list[int] = []
@@ -64,7 +81,14 @@ def _up_to_first_fork(section: Section, exact: Section, forward_floor: Errors, s
     ):
         pairs = list(zip(item.targets, other.tokens, strict=False))
         steps = next((step + 1 for step, (own, theirs) in enumerate(pairs) if own != theirs), len(pairs))
+        if item.targets[:steps] == other.tokens and steps < len(item.targets) and other.tokens[-1] not in stop_ids:
+            raise ParityError(
+                f"the reference was recorded for {steps} tokens a prompt, and the candidate for more, which would go "
+                "unjudged; record both with the same max_tokens"
+            )
+        cycles = [(cycle.drafted, cycle.accepted) for cycle in cycles_of(item, 0) if cycle.start < steps]
         cut = {
+            "cycles": cycles if item.cycles and steps < len(item.targets) else item.cycles,
             "tokens": item.tokens[:steps],
             "pieces": item.pieces[:steps],
             "logprobs": item.logprobs and item.logprobs[:steps],

@@ -11,6 +11,7 @@ from parity_lib.evidence.records import Evidence
 from parity_lib.evidence.storage import load_evidence
 from parity_lib.privacy import public_name
 from parity_lib.settings import Settings
+from parity_lib.thresholds import Thresholds
 
 
 def gather_saved(settings: Settings) -> Evidence:
@@ -23,6 +24,7 @@ def gather_saved(settings: Settings) -> Evidence:
     if not path.is_dir():
         return import_laya(path, {"evidence": name, "require": settings.require, "budget": None})
     evidence = load_evidence(path)
+    evidence.thresholds = Thresholds()  # those that it brings could be wide enough to pass anything
     evidence.parameters |= {"evidence": name} | ({"require": "identical"} if settings.require == "identical" else {})
     return evidence
 

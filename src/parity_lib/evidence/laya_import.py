@@ -28,6 +28,8 @@ STOCK_KEYS = {precision: key for key, precision in reversed(STOCK.items())}
 SLACK = 0.02
 """How far from 1 the sum of probabilities may be, if they were written in 16 bits or to a few decimals."""
 SMALLEST = 1e-30
+COARSEST_STEP = 1e-3
+FLOAT16_STEP = 2.0**-24
 ROUNDING_STEPS = 50
 
 Probabilities = Annotated[list[float | None], Field(min_length=2, max_length=MOST_LAYA_OPTIONS)]
@@ -64,6 +66,11 @@ def import_laya(path: Path, parameters: dict[str, Any]) -> Evidence:
         raise ParityError(f"{path.name}: {error}") from None
     model = public_name(str(document.get("model") or "a model that the file does not name"))
     step = _rounding_step(questions)
+    if step > COARSEST_STEP or (step and parameters["require"] == "identical"):
+        raise ParityError(
+            f"{path.name}: its probabilities are rounded to steps of {step:g}, which is too coarse to show that the "
+            f"paths are {parameters['require']}; save them whole"
+        )
     inputs = _inputs(questions, public_name(str(path)))
     notes = [
         "The file holds probabilities alone, so errors are those of their logarithms. Nothing in it shows that the "
@@ -114,15 +121,16 @@ def _questions(document: Any) -> tuple[list[_Question], Precision]:
     return questions, precisions[0]
 
 
-def _is_distribution(values: Array) -> bool:
-    return bool((values >= 0).all() and abs(values.sum() - 1) <= SLACK)
+def _is_distribution(values: Array, slack: float = SLACK) -> bool:
+    return bool((values >= 0).all() and abs(values.sum() - 1) <= slack)
 
 
 def _rounding_step(questions: list[_Question]) -> float:
-    """0 unless every path's probabilities were cut to a few decimals."""
+    """0 unless every path's probabilities were cut to a few decimals, or to float16."""
     values = np.array([p for each in questions for p in (*each.p_fp32, *each.p_stock, *each.p_fast)], float)
-    values = values[np.isfinite(values)]
-    return next((10.0**-digits for digits in range(4, 9) if (values.round(digits) == values).all()), 0.0)
+    values = values[np.abs(values) <= 1]
+    decimals = (10.0**-digits for digits in range(2, 9) if (values.round(digits) == values).all())
+    return next(decimals, FLOAT16_STEP if (values.astype(np.float16) == values).all() else 0.0)
 
 
 def _inputs(questions: list[_Question], name: str) -> Inputs:
@@ -156,11 +164,15 @@ def _inputs(questions: list[_Question], name: str) -> Inputs:
 
 
 def _block(questions: list[_Question], step: float) -> Block:
+    sums = np.array([np.array(p, float).sum() for each in questions for p in (each.p_fp32, each.p_stock)])
+    slack = max(4 * np.nan_to_num(np.abs(sums - 1)).max(), 1e-5)  # rounding, as the other two paths show it
+
     def logits(given: list[float | None]) -> Array:
         values = np.array(given, float)
         # Next to zero, the logarithm of a rounded probability would be all rounding.
         lifted = np.abs(values) + max(ROUNDING_STEPS * step, SMALLEST)
-        return np.log(lifted if _is_distribution(values) else np.full_like(values, np.nan))[None].astype(np.float32)
+        usable = _is_distribution(values, slack + len(values) * step)
+        return np.log(lifted if usable else values * np.nan)[None].astype(np.float32)
 
     def path(name: str) -> tuple[list[Array], list[Trace], list[Item]]:
         given = [getattr(each, name) for each in questions]
@@ -178,6 +190,6 @@ def _block(questions: list[_Question], step: float) -> Block:
         candidate=Trace.join(fast[1]),
         error=error,
         stock=Trace.join(stock[1]),
-        stock_items=stock[2],
+        stock_items=None if step else stock[2],  # equal rounded numbers are not equal bits
         stock_finite=all(trace.usable.all() for trace in stock[1]),
     )

@@ -74,7 +74,7 @@ def verdict_file(verdict: Mapping[str, Any], more_files: Mapping[str, str | None
 def claim(folder: Path, marker: str = VERDICT_FILE, more: Iterable[str] = ()) -> None:
     """Before the work starts: refuse a folder that the result could not go into, and mend what a killed run left."""
     if (folder / PREVIOUS).exists():
-        with _locked(folder):
+        with locked(folder):
             _undo(folder, marker)
     _refuse_foreign(folder, marker, [marker, *(name for name in OWN_FILES[marker] if name not in RENDERED), *more])
 
@@ -107,7 +107,7 @@ def publish(folder: Path, files: Mapping[str, bytes], marker: str = VERDICT_FILE
     created = not folder.exists()
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        with _locked(folder):
+        with locked(folder):
             _undo(folder, marker)
             _refuse_foreign(folder, marker, files)
             try:
@@ -163,7 +163,7 @@ def _move(source: Path, target: Path) -> None:
 
 
 @contextmanager
-def _locked(folder: Path) -> Iterator[None]:
+def locked(folder: Path) -> Iterator[None]:
     descriptor = os.open(folder, os.O_RDONLY)
     try:
         fcntl.flock(descriptor, fcntl.LOCK_EX)

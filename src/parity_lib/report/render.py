@@ -3,14 +3,13 @@
 import hashlib
 import re
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 from nbconvert import HTMLExporter
 
 from parity_lib.privacy import public_name, scrub
+from parity_lib.report import TEMPLATES
 
-TEMPLATES = Path(__file__).parent / "templates"
 QUOTED_PATH = re.compile(r"""(["'])((?:/|~/|\.\./)[^"'\n]*/[^"'\n]*)\1""")
 """A path in a string literal, where it may hold spaces."""
 

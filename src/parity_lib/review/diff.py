@@ -133,6 +133,7 @@ def _interval(row: Any) -> str:
 def _provenance(result: Result) -> dict[str, str]:
     evidence = result.evidence
     found = {"workload fingerprint": evidence.inputs.fingerprints["workload"][:16]}
+    found |= {f"threshold {name}": str(value) for name, value in evidence.thresholds}
     for role, side in (("reference", evidence.reference), ("candidate", evidence.candidate)):
         described = describe_side(side) | side.environment
         found |= {f"{role}'s {name}": value for name, value in described.items() if name != "versions"}

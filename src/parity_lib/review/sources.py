@@ -2,6 +2,7 @@
 
 import importlib.util
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ from parity_lib.evidence.records import Evidence, Side
 from parity_lib.fingerprints import fingerprint_code, fingerprint_file
 from parity_lib.report.seal import fingerprint_source
 from parity_lib.workloads import load_workload
+from parity_lib.workloads.built_in import BUILT_IN
 
 CHECKPOINTS = ("model", "candidate_model", "draft")
 
@@ -57,11 +59,25 @@ def sources(verdict: Mapping[str, Any], evidence: Evidence, where: Mapping[str, 
     if notebook := verdict.get("notebook"):
         name = str(given.get("notebook", notebook["name"]))
         yield Source(f'the notebook "{name}"', notebook["source"], _notebook(name))
-    for parameter, digest in verdict.get("sources", {}).get("files", {}).items():
+    files = verdict.get("sources", {}).get("files", {})
+    for parameter, digest in files.items():
         yield Source(f'the {parameter} "{given.get(parameter)}"', digest, _fingerprint(parameter, given.get(parameter)))
+    if "evidence" in files:
+        return
     yield from _checkpoints(evidence, given)
-    for side in (evidence.reference, evidence.candidate):
-        yield from _function(side)
+    # A notebook may name these outside its parameters, and then only the evidence knows of them.
+    for role in ("reference", "candidate"):
+        yield from _function(getattr(evidence, role)) if role not in files else ()
+    name = evidence.inputs.workload
+    recorded = any(Path(str(given.get(role)), RECORDING_FILE).is_file() for role in ("reference", "candidate"))
+    if "workload" not in files and name not in BUILT_IN and not (recorded or given.get("cross")):
+        yield Source(f'the workload "{name}"', evidence.inputs.fingerprints["workload"], _cases(name, given))
+
+
+def _cases(name: str, given: Mapping[str, Any]) -> str | None:
+    with suppress(ParityError):
+        return load_workload(name, given.get("limit"), given.get("seed", 0)).fingerprint
+    return None
 
 
 def _notebook(name: str) -> str | None:
@@ -79,7 +95,8 @@ def _checkpoints(evidence: Evidence, given: Mapping[str, Any]) -> Iterator[Sourc
     for role, parameter in (("reference", "model"), ("candidate", "candidate_model")):
         side: Side = getattr(evidence, role)
         if "weights" in side.fingerprints and not Path(str(given.get(role)), RECORDING_FILE).is_file():
-            models.setdefault(side.model, (side.fingerprints, given.get(parameter) or side.model))
+            files = side.fingerprints["weights"] + side.fingerprints.get("tokenizer", "")
+            models.setdefault(files, (side.fingerprints, given.get(parameter) or side.model))
     if "draft" in evidence.candidate.fingerprints:
         models[f"draft {given['draft']}"] = ({"weights": evidence.candidate.fingerprints["draft"]}, given["draft"])
     for index, (then, name) in enumerate(models.values()):
@@ -103,12 +120,17 @@ def _on_disk(name: str, subfolder: str | None) -> Checkpoint | None:
 
 
 def _function(side: Side) -> Iterator[Source]:
-    """One that was given as `package.module:function`. Finding its file would run the package, so that is not done."""
     module = side.engine.rpartition(":")[0]
-    if "function" in side.fingerprints and not module.endswith(".py"):
-        top, *rest = module.split(".")
-        spec = importlib.util.find_spec(top) if top.isidentifier() else None
-        origin = Path(spec.origin) if spec and spec.origin else Path.cwd() / top / "__init__.py"
-        stem = origin.parent.joinpath(*rest) if origin.name == "__init__.py" else origin.with_suffix("")
-        file = next((path for path in (stem.with_suffix(".py"), stem / "__init__.py") if path.is_file()), None)
-        yield Source(f'the module "{module}"', side.fingerprints["function"], fingerprint_file(file) if file else None)
+    if "function" in side.fingerprints and module:
+        file = Path(module) if module.endswith(".py") else _file_of(module)
+        now = fingerprint_file(file) if file.is_file() else None
+        yield Source(f'the function in "{module}"', side.fingerprints["function"], now)
+
+
+def _file_of(module: str) -> Path:
+    """Found without importing its package, which would run it."""
+    top, *rest = module.split(".")
+    spec = importlib.util.find_spec(top) if top.isidentifier() else None
+    origin = Path(spec.origin) if spec and spec.origin else Path.cwd() / top / "__init__.py"
+    stem = origin.parent.joinpath(*rest) if origin.name == "__init__.py" else origin.with_suffix("")
+    return stem / "__init__.py" if stem.is_dir() else stem.with_suffix(".py")

@@ -16,14 +16,13 @@ from parity_lib.checks.result import VERDICT_FORMAT, Result
 from parity_lib.documents import DIGEST, read_bytes, read_json, read_record
 from parity_lib.errors import ParityError
 from parity_lib.evidence.storage import MOST_ARRAY_BYTES, TIMINGS_FILE, load_evidence
-from parity_lib.fingerprints import environment
 from parity_lib.report.folder import HTML_FILE, NOTEBOOK_FILE, OWN_FILES, VERDICT_FILE, derived_files
 from parity_lib.report.notebooks import read_notebook
 from parity_lib.report.seal import SEAL, seal
 from parity_lib.review.sources import code_of, sources
 from parity_lib.thresholds import Thresholds
 
-FIGURE = re.compile(r"\d[\d,]*(?:\.\d+)?(?:e[+-]?\d+)?")
+FIGURE = re.compile(r"(?<![A-Za-z\d])\d[\d,]*(?:\.\d+)?(?:e[+-]?\d+)?")
 LONGEST_QUOTE = 200
 
 
@@ -37,8 +36,8 @@ class Verification:
     """What the report was made from, and has changed since."""
     unchecked: list[str] = field(default_factory=list)
     """What it was made from, and is not on this machine."""
-    upgraded: list[str] = field(default_factory=list)
-    """The libraries that have another version here. A reviewer's may well differ, so this is not staleness."""
+    remarks: list[str] = field(default_factory=list)
+    """On files in its folder that it does not vouch for."""
 
     @property
     def state(self) -> str:
@@ -50,7 +49,7 @@ class Verification:
     def __repr__(self) -> str:
         follows = "" if self.damaged else f'; the verdict "{self.verdict}" follows from its evidence'
         lines = [f"{kind}: {line}" for kind in ("damaged", "stale", "unchecked") for line in getattr(self, kind)]
-        return "\n  ".join([f"{self.folder}: {self.state}{follows}", *lines])
+        return "\n  ".join([f"{self.folder}: {self.state}{follows}", *lines, *self.remarks])
 
 
 def verify(folder: str | Path, staleness: bool = True, **where: Any) -> Verification:
@@ -71,10 +70,9 @@ def verify(folder: str | Path, staleness: bool = True, **where: Any) -> Verifica
 
 
 def reports_in(folder: Path) -> list[Path]:
-    """The folder itself, or else the reports below it."""
-    if _is_report(folder) or not folder.is_dir():
-        return [folder]
-    return [path for path in sorted(folder.rglob("*")) if _is_report(path)] or [folder]
+    """Every report at or below it, outside hidden folders."""
+    below = (path for path in sorted(folder.rglob("*")) if "/." not in f"/{path.relative_to(folder).as_posix()}")
+    return [path for path in (folder, *below) if _is_report(path)] or [folder]
 
 
 def _is_report(folder: Path) -> bool:
@@ -94,7 +92,6 @@ def _examine(found: Verification, where: Mapping[str, Any] | None) -> None:
     made_from = [] if where is None else [code, *sources(saved, result.evidence, where)]
     found.stale += [f"{each.what} has changed" for each in made_from if each.now not in (None, each.then)]
     found.unchecked += [f"{each.what} is not on this machine" for each in made_from if each.now is None]
-    found.upgraded += _upgraded(result)
 
     same_code = code.now == code.then
     # Another version of parity may choose other words. It may not reach other verdicts or figures.
@@ -109,6 +106,10 @@ def _examine(found: Verification, where: Mapping[str, Any] | None) -> None:
         (found.damaged if result.passed and not usual.passed else found.stale).append(problem)
     if NOTEBOOK_FILE in saved["files"] or (folder / NOTEBOOK_FILE).exists():
         found.damaged += _foreign_notebook(folder, saved)
+    if NOTEBOOK_FILE not in saved["files"] and (folder / NOTEBOOK_FILE).exists():
+        found.remarks.append(f"{NOTEBOOK_FILE} is not from parity run, so only the verdict that it shows was checked")
+    if (page := folder / HTML_FILE).is_file() and saved["sentence"] not in html.unescape(read_bytes(page).decode()):
+        found.remarks.append(f"{HTML_FILE} is left from another run; delete it, and build one with parity index --site")
 
 
 def _changed_files(folder: Path, listed: Mapping[str, str | None]) -> Iterator[str]:
@@ -183,11 +184,9 @@ def _foreign_notebook(folder: Path, saved: Mapping[str, Any]) -> Iterator[str]:
     notebook = read_notebook(folder / NOTEBOOK_FILE, as_run=True)
     shown = [output.get("data", {}) for cell in notebook.cells for output in cell.get("outputs", [])]
     banners = [data for data in shown if data.get("text/plain") == f"{saved['verdict']}: {saved['sentence']}"]
-    if NOTEBOOK_FILE not in saved["files"] or not any(
-        saved["sentence"] in html.unescape(data.get("text/html", "")) for data in banners
-    ):
+    if not any(saved["sentence"] in html.unescape(data.get("text/html", "")) for data in banners):
         yield f"{NOTEBOOK_FILE} does not show this verdict, so it belongs to another run"
-    elif DIGEST in saved or SEAL in notebook.metadata:
+    elif (DIGEST in saved and NOTEBOOK_FILE in saved["files"]) or SEAL in notebook.metadata:
         expected = seal(notebook, saved, read_json(folder / "evidence" / TIMINGS_FILE))
         problems = {
             "verdict": f"belongs to another run than {VERDICT_FILE}",
@@ -196,8 +195,3 @@ def _foreign_notebook(folder: Path, saved: Mapping[str, Any]) -> Iterator[str]:
         }
         wrong = [words for key, words in problems.items() if notebook.metadata.get(SEAL, {}).get(key) != expected[key]]
         yield from (f"{NOTEBOOK_FILE} {words}" for words in wrong[:1])
-
-
-def _upgraded(result: Result) -> list[str]:
-    here, then = environment(), result.evidence.reference.environment
-    return [f"{name} was {then[name]} and is {here[name]}" for name in then if here.get(name, then[name]) != then[name]]

@@ -8,10 +8,11 @@ import jinja2
 
 from parity_lib.documents import DIGEST
 from parity_lib.errors import ParityError
+from parity_lib.privacy import scrub
+from parity_lib.report import TEMPLATES
 from parity_lib.report.folder import NOTEBOOK_FILE, VERDICT_FILE
 from parity_lib.report.markdown import markdown_text
 from parity_lib.report.notebooks import read_notebook
-from parity_lib.report.pages import TEMPLATES
 from parity_lib.report.render import to_html
 from parity_lib.review.verify import reports_in, verify
 from parity_lib.suite.outcome import Outcome, tally
@@ -34,7 +35,7 @@ def relative_name(folder: Path, root: Path) -> str:
 def _outcome(folder: Path, name: str) -> Outcome:
     found = verify(folder)
     if found.damaged:
-        return Outcome(name=name, trouble="damaged", sentence=found.damaged[0])
+        return Outcome(name=name, trouble="damaged", sentence=scrub(found.damaged[0]))
     verdict, stamp = read_verdict(folder), read_stamp(folder)
     expect = stamp.expect if stamp and stamp.verdict == verdict.get(DIGEST) else "equivalent"
     return Outcome.of(name, verdict, expect=expect, remark=f"Stale: {'; '.join(found.stale)}." if found.stale else "")

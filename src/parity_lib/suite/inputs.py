@@ -75,7 +75,7 @@ class Inputs:
             return None
         if folders := [path for path in near if path.is_dir()]:
             self.add(folders[0], beside)
-        elif not any(file.name.partition(".")[0] == name or name in file.parts for file in self.files()):
+        elif not any(_provides(file, name) for file in self.files()):
             self.unknown.append(f'{origin} imports "{name}", which was not found; name its file under "needs"')
         return None
 
@@ -92,6 +92,11 @@ class Inputs:
 
     def files(self) -> Iterator[Path]:
         return (file for path in self.paths.values() for file in files_of(path))
+
+
+def _provides(file: Path, module: str) -> bool:
+    """model.safetensors is not the module `model`."""
+    return file.suffix in (".py", ".so") and module in (file.name.partition(".")[0], file.parent.name)
 
 
 def find_inputs(entry: Entry) -> Inputs:

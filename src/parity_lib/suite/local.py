@@ -14,14 +14,14 @@ from parity_lib.suite.inputs import find_inputs
 from parity_lib.suite.outcome import Outcome
 from parity_lib.suite.plan import Entry
 from parity_lib.suite.programs import prepare, serving
-from parity_lib.suite.stamp import clear_wreck, read_verdict, reasons_to_run, take_stamp
+from parity_lib.suite.stamp import clear_wreck, read_stamp, read_verdict, reasons_to_run, take_stamp
 
 
 def run_here(entries: Sequence[Entry], out: Path, force: bool = False) -> Iterator[Outcome]:
     for entry in entries:
         if entry.resource:
             say(entry, f'running here; only a cluster looks for the resource "{entry.resource}"')
-        yield run_entry(entry, out / entry.name, force)
+        yield run_entry(entry.model_copy(update={"resource": None}), out / entry.name, force)
 
 
 def run_entry(entry: Entry, folder: Path, force: bool = False) -> Outcome:
@@ -33,9 +33,9 @@ def run_entry(entry: Entry, folder: Path, force: bool = False) -> Outcome:
 
 
 def _run(entry: Entry, folder: Path, force: bool) -> Outcome:
-    make_way(folder)
     for command in entry.prepare:  # always: only the command knows what its product depends on
         prepare(command)
+    make_way(folder)
     parameters, inputs = entry.resolved(), find_inputs(entry)
     stamp = take_stamp(entry, parameters, inputs)
     reasons = chain(["--force was given"] * force, reasons_to_run(entry, parameters, stamp, folder), inputs.unknown)
@@ -45,6 +45,7 @@ def _run(entry: Entry, folder: Path, force: bool) -> Outcome:
             verdict, _ = run_notebook(entry.notebook, entry.parameters_at(port) | {"out": str(folder)})
     else:
         verdict = read_verdict(folder)
+        stamp.resource = (read_stamp(folder) or stamp).resource
         (folder / HTML_FILE).write_text(report_page(folder), encoding="utf-8")  # git does not keep it current
     stamp.write(folder, verdict)
     return Outcome.of(entry.name, verdict, expect=entry.expect, skipped=reason is None)

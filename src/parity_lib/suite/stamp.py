@@ -17,7 +17,7 @@ from parity_lib.engines.spec import RUNTIMES
 from parity_lib.errors import ParityError
 from parity_lib.fingerprints import environment, fingerprint_value
 from parity_lib.privacy import public_name
-from parity_lib.report.folder import OWN_FILES, VERDICT_FILE
+from parity_lib.report.folder import OWN_FILES, VERDICT_FILE, locked
 from parity_lib.review.sources import CHECKPOINTS
 from parity_lib.review.verify import verify
 from parity_lib.settings import DRAFTS, Settings
@@ -34,6 +34,8 @@ class Stamp(BaseModel):
     format: Literal["parity-entry/1"] = "parity-entry/1"
     expect: Verdict
     entry: str
+    resource: str | None = None
+    """That of the worker which made the report."""
     inputs: list[tuple[str, str]]
     libraries: dict[str, str]
     verdict: str = ""
@@ -50,7 +52,8 @@ def take_stamp(entry: Entry, parameters: Mapping[str, Any], inputs: Inputs) -> S
     typed = json.dumps(parameters, default=repr)
     return Stamp(
         expect=entry.expect,
-        entry=fingerprint_value([entry.notebook, typed, entry.resource, entry.prepare, entry.serve]),
+        entry=fingerprint_value([entry.notebook, typed, entry.prepare, entry.serve]),
+        resource=entry.resource,
         inputs=sorted((public_name(label), fingerprint_path(path)) for label, path in inputs.paths.items()),
         libraries=dict(sorted((inputs.libraries | environment()).items())),
     )
@@ -79,6 +82,8 @@ def reasons_to_run(entry: Entry, parameters: Mapping[str, Any], now: Stamp, fold
         return
     if then.entry != now.entry:
         yield "its parameters have changed"
+    if now.resource not in (None, then.resource):
+        yield f'its report was not made on a worker with "{now.resource}"'
     for name, _ in sorted(set(then.inputs) ^ set(now.inputs)):
         yield f'"{name}" has changed'
     for name in sorted(then.libraries | now.libraries):
@@ -104,8 +109,9 @@ def _fetch_checkpoints(parameters: Mapping[str, Any]) -> None:
 def clear_wreck(folder: Path) -> None:
     """A verdict.json that is gone, or has a merge's conflict marks, no longer shows which files are parity's."""
     if stamp := read_stamp(folder):
-        try:
-            read_json(folder / VERDICT_FILE)
-        except ParityError:
-            for name in {VERDICT_FILE, *(name for name in stamp.files if name in OWN_FILES[VERDICT_FILE])}:
-                (folder / name).unlink(missing_ok=True)
+        with locked(folder):  # halfway through another run's publishing, it is gone too
+            try:
+                read_json(folder / VERDICT_FILE)
+            except ParityError:
+                for name in {VERDICT_FILE, *(name for name in stamp.files if name in OWN_FILES[VERDICT_FILE])}:
+                    (folder / name).unlink(missing_ok=True)
