@@ -20,7 +20,7 @@ from parity_lib.engines.servers.caller import Caller
 from parity_lib.engines.servers.client import Client
 from parity_lib.engines.servers.dialects import Ask, Vllm, connect
 from parity_lib.engines.servers.replies import Reply, Step, read_completion, read_counters, read_llama_cpp
-from parity_lib.engines.servers.vetting import Row, as_listed, nonfinite, vet, vet_step
+from parity_lib.engines.servers.vetting import Row, as_listed, nonfinite, same_text, vet, vet_step
 from parity_lib.evidence.inputs import Encoded, Inputs
 from parity_lib.evidence.listed import server_errors, whole_kl
 from parity_lib.evidence.served import Probe
@@ -126,6 +126,22 @@ def test_one_number_for_every_token_is_a_placeholder():
     words = SimpleNamespace(identify=BY_ID.identify, added=set(), decode=lambda *_: "abc")
     vetted = vet(Reply(text="abc", steps=steps, stopped=False), [0], 0, words)
     assert vetted.tokens == [1, 2, 3] and vetted.flaws == {"placeholder": 3} and as_listed(vetted.rows, 0) is None
+
+
+@pytest.mark.parametrize(
+    ("expected", "found", "same"),
+    [
+        (" the boats were é here .\n", "the boats were é here.", True),
+        (" Привет \ufffd", " Прив", True),
+        ("\ufffdвет", "ивет", True),
+        (" the boats were é", "ĠtheĠboatsĠwereĠÃ©", False),
+        (" the boats", "theboats", False),
+        (" Привет", " Превит", False),
+        (" the boats\ufffd", " the", False),
+    ],
+)
+def test_a_text_may_differ_from_its_tokens_only_as_honest_servers_do(expected, found, same):
+    assert same_text(expected, found) == same
 
 
 def test_a_nan_is_counted_and_is_no_flaw_of_the_listing():

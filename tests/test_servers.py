@@ -1,7 +1,10 @@
 """Real servers on loopback, honest and faulty, judged against the tiny Llama."""
 
 import json
+import os
 import re
+import sys
+import time
 
 import ggufs
 import pytest
@@ -9,6 +12,7 @@ import relays
 import tiny
 from conftest import failing, noted, reason, verdicts
 from ggufs import needs_llama_cpp
+from safetensors.numpy import load_file, save_file
 from test_folder import contents
 from test_notebooks import run
 
@@ -17,7 +21,8 @@ from parity_lib import ParityError
 from parity_lib.engines.checkpoint import find_checkpoint
 from parity_lib.evidence.served import Drafts
 from parity_lib.report import server as shown
-from parity_lib.serving.runtimes import find_program, temporary_server
+from parity_lib.serving.runtimes import claim_port, find_program, is_ready, running, temporary_server
+from parity_lib.serving.variables import NO_TELEMETRY
 from parity_lib.settings import DEFAULT_MODEL
 
 KEY = "sk-only-for-this-test"
@@ -128,7 +133,7 @@ class TestLlamaCpp:
                 body["prompt"] = [*body["prompt"][:-2], 300, body["prompt"][-1]]
 
         def garble(reply, _):
-            reply["content"] += "!"
+            reply["content"] = reply["content"].replace(" ", "")
 
         with relays.relay(honest, stale, garble, openai=False) as url:
             assert failing(judge(url)) == {"replies", *in_float32("warm requests")}
@@ -142,6 +147,23 @@ class TestLlamaCpp:
 
         with relays.relay(honest, before, go_on, openai=False) as url:
             assert failing(judge(url, temperature=0.5, samples=300)) == {"stop tokens", "sampling (float32)"}
+
+    def test_a_template_that_is_wrong_or_raises_only_beyond_the_workload_is_caught(self, llama, judge, tmp_path):
+        ending = "{% if message.role == 'assistant' %}<pad>\n{% else %}</s>\n{% endif %}"
+        raising = "{% if messages[0].content == 'Be brief.' %}{{ raise_exception('no') }}{% endif %}"
+        template = raising + tiny.TEMPLATE.replace("</s>\n", ending)
+        path = ggufs.convert(llama, tmp_path / "t.gguf", edit=lambda writer: writer.add_chat_template(template))
+        with llama_cpp(path) as url:
+            result = judge(url, retries=0, max_tokens=2)
+        assert failing(result) == {"other texts and chats"} and "several turns" in result.sentence
+        assert verdicts(result)["refusals"] == "inconclusive" and "a system turn" in reason(result, "refusals")
+
+    def test_a_real_nan_is_caught_though_it_comes_as_null(self, llama_copy, judge, tmp_path):
+        tensors = load_file(weights := llama_copy / "model.safetensors")
+        tensors["model.norm.weight"][0] = float("nan")
+        save_file(tensors, weights)
+        with llama_cpp(ggufs.convert(llama_copy, tmp_path / "nan.gguf")) as url:
+            assert "NaN" in reason(judge(url, max_tokens=2, limit=2), "replies")
 
     def test_one_that_dies_midway_gives_no_verdict(self, honest, judge):
         left = iter(range(60))
@@ -172,6 +194,14 @@ class TestOtherServers:
             result = judge(url, max_tokens=4)
         assert failing(result) == in_float32("cold requests") and "prompt lengths" not in verdicts(result)
 
+    def test_a_case_whose_end_gives_no_numbers_is_judged_on_its_tokens(self, honest, judge):
+        def spoil(reply, sent):
+            if isinstance(sent["prompt"], list) and len(sent["prompt"]) == 63:
+                reply["choices"][0] |= {"text": ";", "logprobs": None}
+
+        with relays.relay(honest, after=spoil) as url:
+            assert 'case "tide-63"' in reason(judge(url, max_tokens=4), "cold requests (float32)")
+
     def test_on_text_alone_a_cut_and_a_second_bos_are_caught_by_their_counts(self, honest, judge):
         def before(body):
             relays.cut_long_prompts(body)
@@ -195,7 +225,12 @@ class TestOtherServers:
 
 
 def test_mlx_lm_server_passes_and_its_wrong_ids_are_a_fault_of_its_logprobs(llama, judge):
-    with temporary_server("mlx", llama, timeout=120) as url:
+    port = claim_port("127.0.0.1")
+    command = [sys.executable, "-m", "mlx_lm.server", "--model", llama, "--host", "127.0.0.1", "--port", str(port)]
+    with running(command, os.environ | NO_TELEMETRY) as process:
+        while not is_ready(url := f"http://127.0.0.1:{port}"):
+            assert process.poll() is None
+            time.sleep(0.1)
         result = judge(url, max_tokens=6)
     assert result.verdict == "equivalent" and result.evidence.server.kind == "mlx_lm.server"
     assert in_float32(*PASSES) <= set(verdicts(result))

@@ -11,6 +11,8 @@ def check_server(evidence: Evidence, analyses: list[RungAnalysis]) -> list[Check
         return []
     findings = {
         "token counts": _token_counts(served),
+        "other texts and chats": _trials(served),
+        "refusals": _refusals(served),
         "prompt lengths": _prompt_lengths(evidence, served),
         "stop tokens": _stops(served),
         "replies": _replies(evidence, served),
@@ -35,6 +37,29 @@ def _token_counts(served: Served) -> Finding | None:
         f"it counts other tokens than the reference in the text or chat of {len(wrong)} of {total}: {found:,} for "
         f'{expected:,} in "{case}"{_likely(list(wrong.values()))}'
     )
+
+
+def _trials(served: Served) -> Finding | None:
+    wrong = [each for each in served.trials if each.at is not None or each.counts]
+    total = f"{count(len(served.trials), 'trial')} beside the workload"
+    if not wrong:
+        return ("equivalent", f"its tokens agree with the reference's in {total}") if served.trials else None
+    first = wrong[0]
+    if first.counts:
+        how = f"it counts {first.counts[1]:,} tokens, and the reference {first.counts[0]:,}"
+    else:
+        how = f"from position {first.at} it has {first.found}, and the reference {first.expected}"
+    return "different", f'its tokens differ in {len(wrong)} of {total}: for "{first.name}", {how}'
+
+
+def _refusals(served: Served) -> Finding | None:
+    for name, words in served.refused.items():
+        total = len(served.refused)
+        return (
+            "inconclusive",
+            f'it refused {total} of the texts and chats that the reference takes, first "{name}" ({words})',
+        )
+    return None
 
 
 def _prompt_lengths(evidence: Evidence, served: Served) -> Finding | None:

@@ -71,7 +71,7 @@ def record_server(workload: Workload, inputs: Inputs, settings: Settings, portab
         sections = visit.one_at_a_time()
         outputs = _fingerprint(sections)
         sections += filter(None, [visit.concurrently(), visit.sampled(leftovers)])
-        own, counts, notes = compare_tokenization(workload, inputs, caller)
+        spelt = compare_tokenization(workload, inputs, caller)
     server.require_answer()
     found, items = caller.probe, [item for section in sections for item in section.items]
     mixed = (found.disagreement or 0) > Thresholds().float32_disagreement
@@ -84,9 +84,9 @@ def record_server(workload: Workload, inputs: Inputs, settings: Settings, portab
         parameters=recorded_parameters(settings, workload),
         workload=workload,
         inputs=inputs,
-        own=own,
+        own=spelt.own,
         runs=[Run(asked=settings.dtype, precision=precision, outputs=written, sections=sections)],
-        notes=[*visit.remarks(), *notes],
+        notes=[*visit.remarks(), *spelt.notes],
         server=Served(
             kind=server.kind,
             probe=found,
@@ -94,7 +94,9 @@ def record_server(workload: Workload, inputs: Inputs, settings: Settings, portab
             flaws=dict(caller.flaws),
             positions=caller.positions,
             decimals=decimals,
-            counts=counts,
+            counts=spelt.counts,
+            trials=spelt.trials,
+            refused=spelt.refused,
             hidden=sorted(words.added - set(inputs.stop_ids)) if any(item.inferred for item in items) else [],
             outputs=outputs,
         ),
@@ -152,8 +154,11 @@ class _Visit:
             for answer, _ in cold:
                 warm += self._decode("warm", [self._again(answer, "branched" if case in long else request)])
         scored = self._scored()
-        # A case that gave no number must not go unseen: the long ones, where a cut would show, are seldom decoded.
-        unseen = sorted(set(decodable) - set(chosen) - {item.case for item, _ in scored})
+        # A case that gave no number at its end must not go unseen: the long ones are seldom decoded.
+        seen = {item.case for item, rows in scored if len(rows[-1].alternatives) > 1}
+        if not self.probe.scores_prompt:  # it was sent in pieces, and a fault may lie in one long prefill
+            seen -= set(by_length[-1:])
+        unseen = sorted(set(decodable) - set(chosen) - seen)
         alone += [
             answer for case in track(unseen, "server: the rest") for answer in self._decode("alone", [Item(case=case)])
         ]

@@ -1,53 +1,115 @@
-"""How a server turns the text and the chats of the workload into tokens."""
+"""How a server turns text and chats into tokens: those of the workload, and some that a workload may lack."""
 
+import unicodedata
 from collections.abc import Iterator
+from dataclasses import dataclass, field
 
 from parity_lib.engines.servers.caller import Caller
+from parity_lib.engines.servers.client import RefusedError
 from parity_lib.engines.servers.dialects import Messages
-from parity_lib.evidence.inputs import Encoded, Inputs
+from parity_lib.engines.unexercised import CHATS, TEXTS
+from parity_lib.evidence.inputs import Inputs
 from parity_lib.evidence.records import OwnTokens
+from parity_lib.evidence.served import Spelt
 from parity_lib.fingerprints import fingerprint_value
 from parity_lib.progress import track
+from parity_lib.sampling import shared_length
 from parity_lib.workloads import Workload
 
-
-def compare_tokenization(
-    workload: Workload, inputs: Inputs, caller: Caller
-) -> tuple[OwnTokens | None, dict[str, tuple[int, int]], list[str]]:
-    """Its ids where it shows them; its counts beside the reference's; and notes.
-
-    Where transformers departs from the checkpoint's own tokenizer.json, a server may follow either.
-    """
-    server, shows_ids = caller.server, caller.probe.tokenizes
-    differing: dict[str, list[int]] = {}
-    counts: dict[str, tuple[int, int]] = {}
-    asked, answered = set[bool](), set[bool]()
-    prompts = sorted(_prompts(workload, inputs, caller), key=lambda pair: -len(pair[0].ids))
-    for case, prompt in track(prompts, "server: tokenizing"):
-        right, is_chat = [case.ids, inputs.disputed.get(case.id, case.ids)], not isinstance(prompt, str)
-        ids = server.tokenize(prompt) if shows_ids else None
-        if ids is not None and ids not in right:
-            differing[case.id] = ids
-        # What it runs need not be what it shows, so the longest of each kind is counted all the same.
-        uncounted = (is_chat or caller.probe.takes_ids) if ids is None else (ids in right and is_chat not in asked)
-        if (count := server.count(prompt) if uncounted else None) is not None:
-            counts[case.id] = (count if count in map(len, right) else len(case.ids), count)
-        asked.add(is_chat)
-        answered |= set() if ids is None and count is None else {is_chat}
-    notes = []
-    if True not in answered and caller.words.has_template:
-        why = "it answered no chat" if True in asked else "no case is a chat that ends with the user's turn"
-        notes.append(f"Its chat template was not checked: {why}.")
-    template = server.facts.get("template")
-    template = fingerprint_value(template) if template and differing else inputs.fingerprints["template"]
-    return OwnTokens(differing=differing, template=template) if shows_ids and answered else None, counts, notes
+SHOWN_TOKENS = 4
+MOST_COUNTED = 128
+"""A count costs a prefill, so a trial text with more tokens is sent only where its ids can be had."""
 
 
-def _prompts(workload: Workload, inputs: Inputs, caller: Caller) -> Iterator[tuple[Encoded, str | Messages]]:
-    """Each case as a user would send it. Servers differ on a chat that ends with the assistant, so that is text."""
+@dataclass
+class Prompt:
+    name: str
+    sent: str | Messages
+    right: list[list[int]]
+    """Where transformers departs from the checkpoint's own tokenizer.json, a server may follow either."""
+
+    @property
+    def is_chat(self) -> bool:
+        return not isinstance(self.sent, str)
+
+
+@dataclass
+class Tokenization:
+    caller: Caller
+    own: OwnTokens | None = None
+    counts: dict[str, tuple[int, int]] = field(default_factory=dict)
+    trials: list[Spelt] = field(default_factory=list)
+    refused: dict[str, str] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+    chats: dict[str, bool] = field(default_factory=dict)
+    """Whether each was answered."""
+
+    def ask(self, prompt: Prompt, count_anyway: bool, count_instead: bool) -> tuple[list[int] | None, int | None]:
+        server, ids, count = self.caller.server, None, None
+        try:
+            ids = server.tokenize(prompt.sent) if self.caller.probe.tokenizes else None
+            if count_instead if ids is None else count_anyway and ids in prompt.right:
+                count = server.count(prompt.sent)
+        except RefusedError as error:
+            self.refused[prompt.name] = str(error)
+        else:
+            self.chats |= {prompt.name: ids is not None or count is not None} if prompt.is_chat else {}
+        return ids, count
+
+    def compare_cases(self, workload: Workload, inputs: Inputs) -> None:
+        """What it runs need not be what it shows, so the longest text and the longest chat are counted all the same."""
+        differing, kinds, shown = {}, set(), False
+        prompts = sorted(_cases(workload, inputs, self.caller), key=lambda prompt: -len(prompt.right[0]))
+        for prompt in track(prompts, "server: tokenizing"):
+            ids, count = self.ask(prompt, prompt.is_chat not in kinds, prompt.is_chat or self.caller.probe.takes_ids)
+            kinds.add(prompt.is_chat)
+            shown |= ids is not None
+            if ids is not None and ids not in prompt.right:
+                differing[prompt.name] = ids
+            if count is not None:
+                self.counts[prompt.name] = (count if count in map(len, prompt.right) else len(prompt.right[0]), count)
+        template = self.caller.server.facts.get("template")
+        template = fingerprint_value(template) if template and differing else inputs.fingerprints["template"]
+        self.own = OwnTokens(differing=differing, template=template) if shown else None
+
+    def compare_trials(self) -> None:
+        for prompt in _trials(self.caller):
+            expected, trial = prompt.right[0], Spelt(name=prompt.name)
+            ids, count = self.ask(prompt, False, len(expected) <= MOST_COUNTED)
+            if ids is not None and ids not in prompt.right:
+                at = shared_length(expected, ids)
+                trial.at, trial.expected, trial.found = at, expected[at:][:SHOWN_TOKENS], ids[at:][:SHOWN_TOKENS]
+            elif count is not None and count not in map(len, prompt.right):
+                trial.counts = (len(expected), count)
+            self.trials += [] if ids is None and count is None else [trial]
+
+
+def compare_tokenization(workload: Workload, inputs: Inputs, caller: Caller) -> Tokenization:
+    found = Tokenization(caller)
+    found.compare_cases(workload, inputs)
+    found.compare_trials()
+    if any(found.chats.values()):  # then it has the endpoint, whatever status it gave for the others
+        found.refused |= {name: "it answers other chats" for name, answered in found.chats.items() if not answered}
+    elif found.chats:
+        found.notes.append("Its chat template was not checked: it has no endpoint that shows or counts a chat.")
+    return found
+
+
+def _cases(workload: Workload, inputs: Inputs, caller: Caller) -> Iterator[Prompt]:
+    """Each as a user would send it. Servers differ on a chat that ends with the assistant, so that goes as text."""
     for source, case in zip(workload.cases, inputs.cases, strict=True):
         messages = [message.model_dump() for message in source.messages or []]
+        right = [case.ids, inputs.disputed.get(case.id, case.ids)]
         if messages and source.question is None and caller.words.has_template and messages[-1]["role"] != "assistant":
-            yield case, messages
+            yield Prompt(case.id, messages, right)
         elif source.ids is None and (text := caller.words.as_prompt(case.ids)) is not None:
-            yield case, text
+            yield Prompt(case.id, text, right)
+
+
+def _trials(caller: Caller) -> Iterator[Prompt]:
+    """The texts are normalised, because llama.cpp leaves that to its clients."""
+    trials: dict[str, str | Messages] = {name: unicodedata.normalize("NFKC", text) for name, text in TEXTS.items()}
+    trials |= {f"a chat of {name}": chat for name, chat in CHATS.items()}
+    for name, sent in trials.items():
+        if right := caller.words.spellings(sent):
+            yield Prompt(name, sent, right)

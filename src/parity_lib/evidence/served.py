@@ -99,6 +99,17 @@ class Planted(BaseModel):
     """For each pass and step, how far the reference puts the faulty model's choice behind its own."""
 
 
+class Spelt(BaseModel):
+    """A text or a chat that is not of the workload, and how the server's tokens for it differ, if they do."""
+
+    name: str
+    at: int | None = None
+    expected: list[int] = []
+    found: list[int] = []
+    counts: tuple[int, int] | None = None
+    """The reference's and its own, where it shows no ids."""
+
+
 class Served(BaseModel):
     kind: str
     probe: Probe
@@ -111,6 +122,9 @@ class Served(BaseModel):
     """To how many it rounds its log-probabilities, if it does."""
     counts: dict[str, tuple[int, int]] = {}
     """The reference's count of tokens and its own, for the cases whose text or chat was sent to OpenAI's endpoints."""
+    trials: list[Spelt] = []
+    refused: dict[str, str] = {}
+    """Its words for each text or chat that the reference takes, and it would not."""
     hidden: list[int] = []
     """Where tokens were read from its text: those that it may leave out of a text."""
     outputs: str = ""

@@ -43,13 +43,15 @@ class Caller:
         width = self.probe.alternatives if self.probe.logprobs else None
         twice = bool(width) and self.server.misnames
         asks = [self._ask(item, Ask("", sampling, 0 if twice else width, cold), mode == "alone") for item in asked]
-        replies = self.server.send(asks)
+        # The second run finds the first in the cache, so the one that shows more goes first.
         wider = self.server.send([replace(ask, alternatives=width) for ask in asks]) if twice else []
+        replies = self.server.send(asks)
         found = []
         for row, (item, reply) in enumerate(zip(asked, replies, strict=True)):
             vetted = vet(reply, item.prompt(self.inputs), asks[row].alternatives, self.words)
             if wider:
                 self._add_alternatives(vetted, reply, wider[row])
+                reply.cached = wider[row].cached
             self.flaws += vetted.flaws
             self.positions += len(vetted.tokens) * self.probe.logprobs
             item = self._item(mode, item, row, reply, vetted, sampling)
@@ -111,7 +113,7 @@ class Caller:
         return row
 
     def _add_alternatives(self, vetted: Vetted, plain: Reply, wide: Reply) -> None:
-        """They come from a second run, which holds as far as it surely chose the same tokens."""
+        """They come from another run, which holds as far as it surely chose the same tokens."""
         for token, row, step in zip(vetted.tokens, vetted.rows, wide.steps, strict=False):
             found, flaw = vet_step(step, None, self.probe.alternatives, self.words)
             row.alternatives, own = found.alternatives, dict(found.alternatives).get(token, math.nan)

@@ -29,6 +29,10 @@ class RefusedError(ParityError):
     """The server is there, and will not take this request."""
 
 
+class MissingError(RefusedError):
+    """It has no such endpoint."""
+
+
 class _BusyError(Exception):
     def __init__(self, reason: str, status: int | None = None, wait: str = "") -> None:
         super().__init__(reason)
@@ -56,11 +60,11 @@ class Client:
     def text(self, path: str, body: dict[str, Any] | None = None) -> str:
         return self._persist(path, body, lambda chunks: b"".join(chunks).decode(errors="replace"))
 
-    def optional(self, path: str, body: dict[str, Any] | None = None) -> dict[str, Any]:
-        """The object that an endpoint gives, or an empty one if the server lacks it."""
+    def optional(self, path: str, body: dict[str, Any] | None = None, strict: bool = False) -> dict[str, Any]:
+        """The object that an endpoint gives, or an empty one if the server lacks it or, unless `strict`, refuses."""
         try:
             found = self.json(path, body)
-        except RefusedError:
+        except MissingError if strict else RefusedError:  # noqa: B030
             return {}
         return found if isinstance(found, dict) else {}
 
@@ -143,7 +147,8 @@ class Client:
             raise RefusedError(f"the server answered {status} at {path}; {advice}")
         if response.is_redirect:
             raise RefusedError(f"the server redirects {path}, and parity follows no redirect; give the final URL")
-        raise RefusedError(f"the server answered {status} at {path}: {words}")
+        kind = MissingError if status in (404, 405, 501) else RefusedError
+        raise kind(f"the server answered {status} at {path}: {words}")
 
 
 def _wait(state: tenacity.RetryCallState) -> float:

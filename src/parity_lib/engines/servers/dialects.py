@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
-from parity_lib.engines.servers.client import Client, RefusedError
+from parity_lib.engines.servers.client import Client, MissingError, RefusedError
 from parity_lib.engines.servers.replies import Reply, drafts_in, read_completion, read_counters, read_llama_cpp, reading
 from parity_lib.errors import ParityError, suggest
 from parity_lib.sampling import ORDER, Sampling
@@ -102,7 +102,7 @@ class Dialect:
         try:
             return self.send([Ask(GREETING, Sampling(max_tokens=1))])[0]
         except RefusedError as error:
-            lacks = "; a server of chats alone cannot be checked" * (" 404 " in str(error))
+            lacks = "; a server of chats alone cannot be checked" * isinstance(error, MissingError)
             raise ParityError(f"{error}{lacks}") from None
 
     def choose_extras(self) -> None:
@@ -125,12 +125,13 @@ class Dialect:
         """How many those are, by the bill for one token."""
         body = {"model": self.model, "max_tokens": 1, "temperature": 0, **self.unbatched}
         path, field = (COMPLETIONS, "prompt") if isinstance(prompt, str) else ("/v1/chat/completions", "messages")
-        usage = self.client.optional(path, body | {field: prompt}).get("usage")
+        body |= self.extras if field == "prompt" else {}
+        usage = self.client.optional(path, body | {field: prompt}, strict=True).get("usage")
         with reading("a completion"):
             return int((usage or {}).get("prompt_tokens") or 0) or None
 
     def _ids(self, body: dict[str, Any]) -> list[int] | None:
-        tokens = self.client.optional("/tokenize", body).get("tokens")
+        tokens = self.client.optional("/tokenize", body, strict=True).get("tokens")
         with reading("a list of token ids"):
             return None if tokens is None else [int(token) for token in tokens]
 
@@ -218,7 +219,7 @@ class LlamaCpp(Dialect):
     def tokenize(self, prompt: str | Messages) -> list[int] | None:
         body = {"model": self.model}
         if not isinstance(prompt, str):
-            prompt = self.client.optional("/apply-template", body | {"messages": prompt}).get("prompt", "")
+            prompt = self.client.optional("/apply-template", body | {"messages": prompt}, strict=True).get("prompt", "")
         return self._ids(body | {"content": prompt, "add_special": True}) if prompt else None
 
 

@@ -1,10 +1,12 @@
 """A few trial requests, to learn what a server takes, what it shows, and what it accepts and then ignores."""
 
+from contextlib import suppress
 from dataclasses import replace
 from itertools import product
 
 import numpy as np
 
+from parity_lib.engines.servers.client import RefusedError
 from parity_lib.engines.servers.dialects import Ask, Dialect, LlamaCpp
 from parity_lib.engines.servers.replies import Name, reading
 from parity_lib.engines.servers.vetting import vet
@@ -28,14 +30,15 @@ def probe(server: Dialect, words: Words, stop_ids: list[int], float32: bool) -> 
         found = Probe(
             forces_cold=server.forces_cold, slots=server.facts.get("slots"), context=server.facts.get("context")
         )
-    found.tokenizes = server.tokenize(TEXT) is not None
+    with suppress(RefusedError):
+        found.tokenizes = server.tokenize(TEXT) is not None
     by_ids = server.attempt(Ask(ids, one))
     # One that takes a list for several prompts, or for text, counts other tokens than were sent.
     found.takes_ids = by_ids is not None and (by_ids.prompt_tokens == len(ids) or by_ids.text == first.text)
     ask = Ask(ids if found.takes_ids else TEXT, GREEDY, cold=True)
     _probe_logprobs(server, found, ask, ids, words)
     found.honours = _honours(server, ask)
-    found.unheeded_stops = [token for token in stop_ids if _goes_on_after(server, ask, token)]
+    found.unheeded_stops = [token for token in stop_ids if _goes_on_after(server, ask, token, words)]
     if float32 and isinstance(server, LlamaCpp):
         found.disagreement = _disagreement(server, words.encode(f"{TEXT} red. " * 5)[:LONG_TOKENS], found.alternatives)
     return found
@@ -75,15 +78,21 @@ def _honours(server: Dialect, ask: Ask) -> dict[str, bool]:
         return {}
     if drawn == greedy and text(seed=2) == greedy:
         return {"temperature": False}
-    pairs = {"seed": (text(), drawn), "top_k": (text(top_k=1), greedy), "top_p": (text(top_p=0.001), greedy)}
+    # A filter is tried on one token, which is never drafted: vLLM's CPU engine dies of top_k in an empty draft.
+    first = text(temperature=0, max_tokens=1)
+    pairs: dict[str, tuple[str | None, str | None]] = {"seed": (text(), drawn)}
+    if text(max_tokens=1) != first:
+        pairs |= {"top_k": (text(top_k=1, max_tokens=1), first), "top_p": (text(top_p=0.001, max_tokens=1), first)}
     return {"temperature": True} | {name: one == other for name, (one, other) in pairs.items() if one is not None}
 
 
-def _goes_on_after(server: Dialect, ask: Ask, token: int) -> bool:
+def _goes_on_after(server: Dialect, ask: Ask, token: int, words: Words) -> bool:
     """A short generation seldom meets a stop token, so one is forced."""
-    reply = server.attempt(replace(ask, sampling=replace(GREEDY, max_tokens=2), alternatives=0, forced=token))
+    reply = server.attempt(
+        replace(ask, sampling=replace(GREEDY, max_tokens=2), alternatives=int(not server.misnames), forced=token)
+    )
     tokens: list[Name | None] = [] if reply is None else [*(reply.ids or ())] or [step.token for step in reply.steps]
-    return len(tokens) > 1 and tokens[0] == token
+    return len(tokens) > 1 and words.identify(tokens[0]) == token
 
 
 def _disagreement(server: Dialect, ids: list[int], width: int) -> float | None:

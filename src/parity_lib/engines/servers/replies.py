@@ -1,5 +1,6 @@
 """Each server's reply, read into one shape."""
 
+import math
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -103,7 +104,7 @@ def _steps(logprobs: Any) -> list[Step]:
     tokens = logprobs.get("tokens") or []
     values, tops = (logprobs.get(name) or [None] * len(tokens) for name in ("token_logprobs", "top_logprobs"))
     return [
-        Step(token=_name(token), logprob=value, alternatives=[(_name(name), top[name]) for name in top or {}])
+        _step(_name(token), value, [(_name(name), top[name]) for name in top or {}])
         for token, value, top in zip(tokens, values, tops, strict=True)
     ]
 
@@ -115,7 +116,13 @@ def _entry(entry: Any) -> Step:
     if not entry:
         return Step()
     alternatives = [(name(each), each["logprob"]) for each in entry.get("top_logprobs") or []]
-    return Step(token=name(entry), logprob=entry["logprob"], alternatives=alternatives)
+    return _step(name(entry), entry["logprob"], alternatives)
+
+
+def _step(token: Name, logprob: float | None, alternatives: list[tuple[Name, float | None]]) -> Step:
+    """JSON has no NaN, and llama.cpp writes null. One null may be minus infinity, but not a whole list of them."""
+    lost = bool(alternatives) and all(value is None for _, value in alternatives)
+    return Step(token=token, logprob=math.nan if lost else logprob, alternatives=alternatives)
 
 
 def _name(token: Name) -> Name:

@@ -4,11 +4,12 @@ import math
 import re
 from collections import Counter
 from dataclasses import dataclass, field
+from itertools import takewhile
 
 import numpy as np
 
 from parity_lib.engines.servers.replies import Reply, Step
-from parity_lib.engines.servers.words import Words
+from parity_lib.engines.servers.words import BROKEN, Words
 from parity_lib.evidence.served import Flaw, Listed
 from parity_lib.evidence.trace import DEPTH
 from parity_lib.sampling import shared_length
@@ -17,6 +18,8 @@ SLACK = 0.3
 """In nats: how far the total may pass 1. A normaliser in bfloat16 is rounded by up to a quarter."""
 SAME = 1e-4
 """Two statements of one log-probability agree within this."""
+TIDY = re.compile(r" +(?=[.,!?']|n't)|(?<=') +")
+"""The spaces that transformers may clean up."""
 
 
 @dataclass
@@ -76,15 +79,26 @@ def _values(step: Step) -> list[float]:
 
 
 def _spell(tokens: list[int], reply: Reply, prompt: list[int], words: Words) -> bool:
-    """Servers differ in spaces, in parts of characters and in which added tokens they show."""
-    counted = reply.ids is not None or reply.generated == len(tokens)
-    if counted and words.added & set(tokens[:-1]):
-        return True
-    spelt = {words.decode(tokens, prompt), words.decode(tokens[: len(tokens) - reply.stopped], prompt)}
-    loose = r"[^!-~]" if counted else r"^\s+"
-    if counted and words.added & set(tokens[-1:]):
-        return re.sub(loose, "", reply.text).startswith(re.sub(loose, "", words.decode(tokens[:-1], prompt)))
-    return re.sub(loose, "", reply.text) in {re.sub(loose, "", text) for text in spelt}
+    """Whether the reply's text is that of these tokens. It may lack that of the token at which it stopped."""
+    if reply.ids is None and reply.generated != len(tokens):  # then only the text can show that one is missing
+        return reply.text.lstrip() == words.decode(tokens, prompt).lstrip()
+    # Servers hide added tokens, space them out, or move the reasoning that they enclose, so the text before one counts.
+    plain = list(takewhile(lambda token: token not in words.added, tokens))
+    if len(plain) < len(tokens) - 1 or (len(plain) < len(tokens) and words.decode(tokens[-1:])):
+        return same_text(words.decode(plain, prompt), reply.text, whole=False)
+    return any(
+        same_text(words.decode(each, prompt), reply.text) for each in (plain, tokens[: len(tokens) - reply.stopped])
+    )
+
+
+def same_text(expected: str, found: str, whole: bool = True) -> bool:
+    """Servers differ in spaces at the ends and before punctuation, and in characters of which they have a part."""
+    wanted, given = (TIDY.sub("", text.replace(BROKEN, "")).strip() for text in (expected, found))
+    if expected.startswith(BROKEN) and not given[:1].isascii() and not given.startswith(wanted[:1] or BROKEN):
+        given = given[1:].lstrip()  # the prompt held the start of that character
+    if expected.endswith(BROKEN) and wanted.startswith(given):  # vLLM holds back all that a broken character follows
+        return not re.search("[!-~]", wanted[len(given) :])
+    return given == wanted if whole else given.startswith(wanted)
 
 
 def vet_step(step: Step, token: int | None, width: int, words: Words) -> tuple[Row, Flaw | None]:

@@ -4,6 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Sequence
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 from parity_lib.engines.base import Runner
@@ -19,7 +20,7 @@ END = re.compile(r"end_?of_?(text|turn)|\beo[stm]|im_end|</s>", re.IGNORECASE)
 
 class Words:
     def __init__(self, session: Session, checkpoint: Checkpoint) -> None:
-        self.session = session
+        self.session, self.checkpoint = session, checkpoint
         added, self.has_template = session.apply(_attach, checkpoint)
         self.added: set[int] = set(added.values())
         self.ends = {token for text, token in added.items() if END.search(text)}
@@ -39,6 +40,10 @@ class Words:
         """The likeliest tokens of a generated text, as far as it has whole characters."""
         return self.session.apply(_split, list(before[-4:]), text.partition(BROKEN)[0])
 
+    def spellings(self, prompt: str | list[dict[str, str]]) -> list[list[int]]:
+        """Its ids by transformers, and by the checkpoint's tokenizer.json. None of a chat that the template refuses."""
+        return self.session.apply(_spellings, prompt, self.checkpoint.folder / "tokenizer.json")
+
     def identify(self, name: Name | None) -> int | None:
         return self._by_text.get(name) if isinstance(name, str) else name
 
@@ -49,11 +54,31 @@ class Words:
 
 def _attach(runner: Runner, checkpoint: Checkpoint) -> tuple[dict[str, int], bool]:
     runner.tokenizer = tokenizer = load_tokenizer(checkpoint)
+    runner.bench = None
     return dict(tokenizer.get_added_vocab()), bool(tokenizer.chat_template)
 
 
 def _encode(runner: Runner, text: str) -> list[int]:
     return runner.tokenizer.encode(text)
+
+
+def _spellings(runner: Runner, prompt: Any, path: Path) -> list[list[int]]:
+    from tokenizers import Tokenizer
+
+    tokenizer, special = runner.tokenizer, isinstance(prompt, str)
+    try:
+        text = prompt if special else tokenizer.apply_chat_template(prompt, tokenize=False, add_generation_prompt=True)
+    except Exception:  # it has no template, or one that raises what it likes
+        return []
+    found = [tokenizer.encode(text, add_special_tokens=special)]
+    if path.is_file():
+        runner.bench = runner.bench or Tokenizer.from_file(str(path))
+        added = len(found[0]) - len(tokenizer.encode(text, add_special_tokens=False))
+        shipped = runner.bench.encode(text, add_special_tokens=special).ids
+        # Only its way of splitting text is an alternative: a BOS that transformers adds must be there.
+        if len(shipped) - len(runner.bench.encode(text, add_special_tokens=False).ids) == added:
+            found.append(shipped)
+    return found
 
 
 def _text(tokenizer: Any, ids: list[int], skip: bool = False) -> str:
