@@ -229,6 +229,14 @@ class TestFaults:
         split_digits(llama_copy)
         assert "digits after whitespace" in found_in_files(llama_copy, folder, evidence)["tokenizer"]
 
+    def test_so_too_where_transformers_ignores_that_step_unless_it_saved_the_file(self, llama_copy, folder, evidence):
+        split_digits(llama_copy)
+        for each in (llama_copy, folder):
+            tiny.edit_json(each / "tokenizer_config.json", tokenizer_class="GPT2Tokenizer", unk_token="<pad>")
+        assert "its tokenizer.json" in found_in_files(llama_copy, folder, evidence)["tokenizer"]
+        transformers.AutoTokenizer.from_pretrained(llama_copy).save_pretrained(folder)
+        assert not found_in_files(llama_copy, folder, evidence)
+
     def test_norms_shifted(self, llama, folder):
         edit_tensors(folder, lambda tensors: [each.add_(1) for each in tensors.values() if each.ndim == 1])
         result = prove(llama, folder)

@@ -57,9 +57,11 @@ def try_spelling(_runner: Runner, source: Checkpoint, other: Checkpoint) -> Spel
     misread = [_misread(name, "tokenizer", expected[name], found[name]) for name in expected]
     if (source.folder / "tokenizer.json").is_file() and (other.folder / "tokenizer.json").is_file():
         before, after = _from_file(source), _from_file(other)
+        built = getattr(ours, "backend_tokenizer", None)
+        as_loaded = built is not None and built.to_str() == after.to_str()
         misread += [
-            _misread(name, "tokenizer.json", before[name], after[name], as_loaded=after[name] == expected[name])
-            for name in TEXTS
+            _misread(name, "tokenizer.json", before.encode(text).ids, after.encode(text).ids, as_loaded)
+            for name, text in TEXTS.items()
         ]
     return Spelling(tried=len(expected), misread=[each for each in misread if each is not None])
 
@@ -80,11 +82,10 @@ def _chats(tokenizer: Any) -> dict[str, list[int]]:
     return found | {"a chat with a tool": chat([USER], tools=[TOOL])}
 
 
-def _from_file(checkpoint: Checkpoint) -> dict[str, list[int]]:
+def _from_file(checkpoint: Checkpoint) -> Any:
     from tokenizers import Tokenizer
 
-    tokenizer = Tokenizer.from_file(str(checkpoint.folder / "tokenizer.json"))
-    return {name: tokenizer.encode(text).ids for name, text in TEXTS.items()}
+    return Tokenizer.from_file(str(checkpoint.folder / "tokenizer.json"))
 
 
 def _misread(text: str, by: str, expected: list[int], found: list[int], as_loaded: bool = False) -> Misread | None:

@@ -47,7 +47,7 @@ class Misread(BaseModel):
     expected: list[int]
     found: list[int]
     as_loaded: bool = False
-    """Its tokenizer.json gives what transformers makes of the source's, which is what the reference runs."""
+    """Its tokenizer.json is the very tokenizer that transformers builds from the source, which the reference runs."""
 
 
 class Spelling(BaseModel):
