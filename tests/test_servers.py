@@ -10,6 +10,8 @@ import ggufs
 import pytest
 import relays
 import tiny
+import torch
+import transformers
 from conftest import failing, noted, reason, verdicts
 from ggufs import needs_llama_cpp
 from safetensors.numpy import load_file, save_file
@@ -18,12 +20,10 @@ from test_notebooks import run
 
 import parity_lib
 from parity_lib import ParityError
-from parity_lib.engines.checkpoint import find_checkpoint
 from parity_lib.evidence.served import Drafts
 from parity_lib.report import server as shown
 from parity_lib.serving.runtimes import claim_port, find_program, is_ready, running, temporary_server
 from parity_lib.serving.variables import NO_TELEMETRY
-from parity_lib.settings import DEFAULT_MODEL
 
 KEY = "sk-only-for-this-test"
 PASSES = ("forward pass", "cold requests", "warm requests", "concurrent requests")
@@ -238,11 +238,15 @@ def test_mlx_lm_server_passes_and_its_wrong_ids_are_a_fault_of_its_logprobs(llam
 
 
 @pytest.mark.skipif(find_program("vllm") is None, reason="vllm is not on PATH; it is tested on recorded replies")
-def test_a_live_vllm_passes_with_prompt_lookup(judge):
-    lookup = json.dumps({"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_max": 3})
-    folder = find_checkpoint(DEFAULT_MODEL).folder  # its attention does not take the tiny Llama's narrow heads
-    with temporary_server(
-        "vllm", folder, extra=["--enforce-eager", "--speculative-config", lookup], context=512
-    ) as url:
-        result = judge(url, model=DEFAULT_MODEL, speculative=True, caching=True)
+def test_a_live_vllm_passes_with_prompt_lookup(judge, tmp_path):
+    torch.manual_seed(0)
+    words, config = tiny.tokenizer(), tiny.DECODER | {"num_attention_heads": 4}  # it takes no head narrower than 32
+    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**config))
+    folder = tiny.save(tiny.train(model, words), words, tmp_path / "llama")
+    lookup = json.dumps(
+        {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 1, "prompt_lookup_max": 3}
+    )
+    with temporary_server("vllm", folder, extra=["--enforce-eager", "--speculative-config", lookup]) as url:
+        result = judge(url, model=folder, speculative=True, caching=True, latency=True)
     assert result.verdict == "equivalent" and result.evidence.server.probe.scores_prompt
+    assert "kept" in repr(shown.acceptance(result)) and "first token" in repr(shown.latency(result))

@@ -7,7 +7,7 @@ from itertools import product
 import numpy as np
 
 from parity_lib.engines.servers.client import RefusedError
-from parity_lib.engines.servers.dialects import Ask, Dialect, LlamaCpp
+from parity_lib.engines.servers.dialects import Ask, Dialect, LlamaCpp, Vllm
 from parity_lib.engines.servers.replies import Name, reading
 from parity_lib.engines.servers.vetting import vet
 from parity_lib.engines.servers.words import Words
@@ -78,11 +78,9 @@ def _honours(server: Dialect, ask: Ask) -> dict[str, bool]:
         return {}
     if drawn == greedy and text(seed=2) == greedy:
         return {"temperature": False}
-    # A filter is tried on one token, which is never drafted: vLLM's CPU engine dies of top_k in an empty draft.
-    first = text(temperature=0, max_tokens=1)
     pairs: dict[str, tuple[str | None, str | None]] = {"seed": (text(), drawn)}
-    if text(max_tokens=1) != first:
-        pairs |= {"top_k": (text(top_k=1, max_tokens=1), first), "top_p": (text(top_p=0.001, max_tokens=1), first)}
+    if not isinstance(server, Vllm):  # on a CPU, under speculation, one request with top_k kills its engine
+        pairs |= {"top_k": (text(top_k=1), greedy), "top_p": (text(top_p=0.001), greedy)}
     return {"temperature": True} | {name: one == other for name, (one, other) in pairs.items() if one is not None}
 
 
