@@ -5,6 +5,7 @@ import json
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import maskers
 import mlx_lm
@@ -13,6 +14,7 @@ import tiny
 import torch
 import transformers
 from conftest import failing, noted, reason, verdicts
+from manual import execute
 from xgrammar.contrib import hf, mlxlm
 
 import parity_lib
@@ -156,6 +158,23 @@ def test_the_public_processor_serves_mlx_lms_generate_twice(model):
     outputs = [mlx_lm.generate(llama, words, "Parcel:", logits_processors=[processor]) for _ in range(2)]
     assert outputs == [RECORD] * 2
     assert mlx_lm.generate(llama, words, "Count:", max_tokens=3, logits_processors=[processor]).startswith("{")
+
+
+def test_the_manual_s_processor_serves_both_libraries(model):
+    stock, (llama, words) = transformers.AutoModelForCausalLM.from_pretrained(model), mlx_lm.load(model)
+    outputs = []
+
+    def in_torch(**options):
+        ids = stock.generate(**options, max_new_tokens=2)[0, len(words.encode("Count:")) :]
+        outputs.append(words.decode(ids))
+
+    def in_mlx(_, *arguments, **options):
+        outputs.append(mlx_lm.generate(llama, *arguments, **options, max_tokens=2))
+
+    batch = {"input_ids": torch.tensor([words.encode("Count:")])}
+    both = {"model": SimpleNamespace(generate=in_torch), "mlx_lm": SimpleNamespace(generate=in_mlx)}
+    execute("grammar.md", "compile_grammar", tokenizer=words, batch=batch, prompt="Count:", **both)
+    assert [output[0] for output in outputs] == ["[", "["]
 
 
 def test_a_function_that_loads_a_model_gets_our_processor(check):

@@ -14,6 +14,7 @@ import numpy as np
 import pytest
 import torch
 from conftest import failing, noted, reason, verdicts
+from manual import execute
 
 import parity_lib
 from parity_lib import ParityError, Settings, load_workload
@@ -68,6 +69,10 @@ def edited_copy(bundle, folder, **changes):
     path = Path(shutil.copytree(bundle / "tiny", folder / "edited")) / "rl_agent_config.json"
     path.write_text(json.dumps(json.loads(path.read_text()) | changes))
     return path.parent
+
+
+def test_the_manual_s_own_function(check):
+    assert check(execute("laya.md", "def load")["load"]).passed
 
 
 class TestAnHonestPath:
