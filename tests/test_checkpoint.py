@@ -25,9 +25,9 @@ from parity_lib.checks.conversion import check_conversion, standing
 from parity_lib.engines.checkpoint import find_checkpoint
 from parity_lib.engines.tensor_files import read_tensors
 from parity_lib.engines.tensors import compare_tensors
+from parity_lib.processes import claim_port
 from parity_lib.serving.files import MANIFEST, PROOFS, RECORDS
 from parity_lib.serving.gate import read_claim, verify_files
-from parity_lib.serving.runtimes import claim_port
 
 FAST = {"dtype": "float32", "max_tokens": 3, "limit": 9}
 

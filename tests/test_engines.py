@@ -205,7 +205,7 @@ class TestRefusals:
 
     def test_a_missing_engine(self, check, monkeypatch):
         monkeypatch.setitem(sys.modules, "mlx_lm", None)
-        with pytest.raises(ParityError, match=r"pip install '\.\[mlx\]'"):
+        with pytest.raises(ParityError, match=r"pip install 'parity\[mlx\]'"):
             check("mlx")
 
     def test_a_model_s_own_code_runs_only_if_asked(self, check, llama_copy, tmp_path, monkeypatch):

@@ -19,10 +19,11 @@ from safetensors.numpy import save
 from parity_lib import cli, digests
 from parity_lib.engines.checkpoint import Checkpoint
 from parity_lib.errors import ParityError
+from parity_lib.processes import claim_port
 from parity_lib.serving.builds import installed_build
 from parity_lib.serving.files import BINDING, MANIFEST, PROOFS
 from parity_lib.serving.gate import read_claim, verify_files
-from parity_lib.serving.runtimes import claim_port, temporary_server
+from parity_lib.serving.runtimes import temporary_server
 
 FILES = {"model.safetensors": save({}), "config.json": b"{}", "tokenizer.json": b"{}", "model.gguf": b"GGUF"}
 HEAD = {"enabled": True, "num_speculative_tokens": 1, "source_tensor_count": 15, "storage": "lossless"}

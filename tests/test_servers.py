@@ -21,8 +21,9 @@ from test_notebooks import run
 import parity_lib
 from parity_lib import ParityError
 from parity_lib.evidence.served import Drafts
+from parity_lib.processes import claim_port
 from parity_lib.report import server as shown
-from parity_lib.serving.runtimes import claim_port, find_program, is_ready, running, temporary_server
+from parity_lib.serving.runtimes import find_program, is_ready, start, temporary_server
 from parity_lib.serving.variables import NO_TELEMETRY
 
 KEY = "sk-only-for-this-test"
@@ -227,7 +228,7 @@ class TestOtherServers:
 def test_mlx_lm_server_passes_and_its_wrong_ids_are_a_fault_of_its_logprobs(llama, judge):
     port = claim_port("127.0.0.1")
     command = [sys.executable, "-m", "mlx_lm.server", "--model", llama, "--host", "127.0.0.1", "--port", str(port)]
-    with running(command, os.environ | NO_TELEMETRY) as process:
+    with start(command, os.environ | NO_TELEMETRY) as process:
         while not is_ready(url := f"http://127.0.0.1:{port}"):
             assert process.poll() is None
             time.sleep(0.1)

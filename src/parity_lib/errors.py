@@ -1,6 +1,7 @@
 """The error that users are meant to read."""
 
 import difflib
+import sys
 from collections.abc import Iterable
 
 from pydantic import ValidationError
@@ -16,6 +17,11 @@ class ParityError(Exception):
 
 class EngineError(ParityError):
     """An engine, or the user's code, raised an exception."""
+
+
+def needs_extra(what: str, extra: str) -> ParityError:
+    """This interpreter's pip finds `parity` installed, from whatever source, and adds the extra's libraries to it."""
+    return ParityError(f"{what}; run: {sys.executable} -m pip install 'parity[{extra}]'")
 
 
 def suggest(name: str, valid: Iterable[str]) -> str:

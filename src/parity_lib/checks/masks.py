@@ -5,7 +5,7 @@ from collections import Counter
 import numpy as np
 
 from parity_lib.checks.result import Result
-from parity_lib.checks.verdicts import Check, Verdict, count, figure, worst
+from parity_lib.checks.verdicts import Check, Verdict, because, count, figure, worst
 from parity_lib.evidence.masks import DECODED, OPTIONAL, FreeOutput, Masks, Track, Trial
 from parity_lib.evidence.records import Evidence
 from parity_lib.sampling import shared_length
@@ -242,14 +242,11 @@ def _notes(evidence: Evidence, masks: Masks) -> list[str]:
 def _sentence(evidence: Evidence, masks: Masks, checks: list[Check]) -> str:
     verdict = worst(check.verdict for check in checks)
     subject = f"{evidence.candidate.engine} in {masks.engine}"
-    deciding = next(check for check in checks if check.verdict == verdict)
-    because = f"{deciding.name.capitalize()}: {deciding.reason}."
     if verdict == "different":
-        return f"{subject} does not constrain {evidence.candidate.model} as the grammar says. {because}"
+        return f"{subject} does not constrain {evidence.candidate.model} as the grammar says. {because(checks)}"
     if verdict == "inconclusive":
-        return (
-            f"The evidence does not settle whether {subject} constrains {evidence.candidate.model} rightly. {because}"
-        )
+        doubt = f"The evidence does not settle whether {subject} constrains {evidence.candidate.model} rightly."
+        return f"{doubt} {because(checks)}"
     logits = "bit for bit" if verdict == "identical" else "within rounding"
     skipped = f" Not checked: {', '.join(evidence.parameters['skip'])}." if evidence.parameters["skip"] else ""
     return (

@@ -2,7 +2,7 @@
 
 from parity_lib.checks.rung import RungAnalysis
 from parity_lib.checks.server_notes import basis
-from parity_lib.checks.verdicts import Check, count, figure, worst
+from parity_lib.checks.verdicts import Check, because, count, figure, worst
 from parity_lib.evidence.records import Evidence
 from parity_lib.evidence.served import UNSTATED
 
@@ -21,11 +21,10 @@ def sentence(evidence: Evidence, analyses: list[RungAnalysis], checks: list[Chec
     sampled = sum(len(each.sample.table) for each in analyses if each.sample)
     unbiased = f" Its {count(sampled, 'sampled token')} show no bias." if sampled else ""
     deciding = next(check for check in checks if check.verdict == verdict)
-    because = f"{deciding.name[0].upper()}{deciding.name[1:]}: {deciding.reason}."
     if verdict == "different":
-        return f"{candidate} does not give the answers of {reference}. {because}"
+        return f"{candidate} does not give the answers of {reference}. {because(checks)}"
     if verdict == "inconclusive":
-        return f"The evidence does not settle whether {candidate} matches {reference}. {because}"
+        return f"The evidence does not settle whether {candidate} matches {reference}. {because(checks)}"
     if verdict == "identical":
         precisions = " and ".join(each.precision for each in analyses)
         if any(block.own_plain for block in analyses[0].rung.blocks) and "forward" not in analyses[0].positions:

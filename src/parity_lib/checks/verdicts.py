@@ -22,6 +22,12 @@ def worst(verdicts: Iterable[Verdict]) -> Verdict:
     return max(verdicts, key=SEVERITY.index, default="inconclusive")
 
 
+def because(checks: list[Check]) -> str:
+    """The first of the worst checks, as a sentence."""
+    check = max(checks, key=lambda check: SEVERITY.index(check.verdict))
+    return f"{check.name[0].upper()}{check.name[1:]}: {check.reason}."
+
+
 def passes(verdict: Verdict) -> bool:
     return EXIT_CODES[verdict] == 0
 

@@ -11,11 +11,12 @@ from parity_lib.engines.tensor_files import GGUF_PART
 from parity_lib.engines.tensor_roles import role_of
 from parity_lib.errors import ParityError, suggest
 from parity_lib.privacy import public_name
+from parity_lib.processes import LOOPBACK
 from parity_lib.serving import variables
 from parity_lib.serving.builds import installed_build
 from parity_lib.serving.files import Pins, differences, require_self_contained
 from parity_lib.serving.proving import claim_records
-from parity_lib.serving.runtimes import LOOPBACK, require_runtime
+from parity_lib.serving.runtimes import require_runtime
 from parity_lib.settings import Settings
 
 EXPORTS = "checkpoints"

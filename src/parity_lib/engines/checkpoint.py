@@ -15,7 +15,7 @@ from tqdm import tqdm
 from parity_lib.digests import digest_files
 from parity_lib.engines.spec import LAYA, OPTIONS, TORCH, EngineSpec
 from parity_lib.engines.tensor_roles import role_of
-from parity_lib.errors import ParityError
+from parity_lib.errors import ParityError, needs_extra
 from parity_lib.evidence.inputs import Task
 from parity_lib.fingerprints import fingerprint_value
 from parity_lib.precision import Precision
@@ -164,7 +164,7 @@ def _download(name: str, with_code: bool, subfolder: str | None) -> Path:
         with warnings.catch_warnings(action="ignore"):  # in a notebook, it asks for the widgets that are not wanted
             from huggingface_hub import snapshot_download
     except ImportError:
-        raise ParityError("a hub model needs an engine; in a checkout of parity, run: pip install '.[torch]'") from None
+        raise needs_extra("a hub model needs an engine", "torch") from None
 
     def fetch(weights: str) -> Path:
         patterns = [weights, *TOKENIZER_FILES, *(file for file in CONFIG_FILES if with_code or file != "*.py")]

@@ -22,7 +22,7 @@ from parity_lib.engines.hardware import processor
 from parity_lib.engines.laya_inputs import encode, encode_workload, own_tokens
 from parity_lib.engines.spec import require_extra
 from parity_lib.engines.torch_engine import working_devices
-from parity_lib.errors import EngineError, ParityError
+from parity_lib.errors import EngineError, ParityError, needs_extra
 from parity_lib.evidence.trace import Question
 from parity_lib.precision import coarsest
 
@@ -132,7 +132,7 @@ def _reorder(agent: Any) -> None:
 def _onnx_agent(request: Load) -> Any:
     """laya runs an ONNX file and does not write one, so the model is exported first."""
     if not all(importlib.util.find_spec(module) for module in ("onnx", "onnxruntime")):
-        raise ParityError("laya+onnx needs onnx and onnxruntime; in a checkout of parity, run: pip install '.[laya]'")
+        raise needs_extra("laya+onnx needs onnx and onnxruntime", "laya")
     folder = str(request.checkpoint.folder)
     agent = Agent(folder, device="cpu")
     rows = [{"ids": [agent.tok.cls_token_id] * length, "markers": [1, 2, 3], "qtype": 0} for length in (11, 7)]

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
-from parity_lib.errors import ParityError, suggest
+from parity_lib.errors import ParityError, needs_extra, suggest
 from parity_lib.privacy import public_name
 
 RECORDING_FILE = "recording.json"
@@ -132,6 +132,4 @@ def require_extra(extra: str) -> None:
             "parity, run parity record mtplx there, and give the recording as candidate (docs/cache.md)"
         )
     if missing:
-        raise ParityError(
-            f"the {extra} engine needs {' and '.join(missing)}; in a checkout of parity, run: pip install '.[{extra}]'"
-        )
+        raise needs_extra(f"the {extra} engine needs {' and '.join(missing)}", extra)

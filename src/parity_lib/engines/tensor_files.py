@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
-from parity_lib.errors import ParityError
+from parity_lib.errors import ParityError, needs_extra
 
 INDEX = "model.safetensors.index.json"
 SAFETENSORS = {
@@ -137,9 +137,7 @@ def import_gguf() -> Any:
     try:
         import gguf
     except ImportError:
-        raise ParityError(
-            "reading GGUF needs the gguf package; in a checkout of parity, run: pip install '.[gguf]'"
-        ) from None
+        raise needs_extra("reading GGUF needs the gguf package", "gguf") from None
     return gguf
 
 

@@ -4,7 +4,6 @@ import re
 from dataclasses import dataclass
 from functools import cache
 from numbers import Integral, Real
-from pathlib import Path
 from typing import Any
 
 import jinja2
@@ -12,8 +11,8 @@ import pandas as pd
 
 from parity_lib.checks.result import Result
 from parity_lib.checks.verdicts import figure
+from parity_lib.report import TEMPLATES
 
-TEMPLATES = Path(__file__).parent / "templates"
 MOST_ROWS = 12
 LONGEST_NAME = 30
 """A text up to this length is kept on one line."""

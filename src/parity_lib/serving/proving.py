@@ -1,6 +1,5 @@
 """Write a proof on a pass, and take back one that a later run no longer supports."""
 
-import fcntl
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,6 +10,7 @@ from parity_lib.checks.result import Result
 from parity_lib.digests import forget_digests
 from parity_lib.errors import ParityError
 from parity_lib.evidence.conversion import LOSSLESS
+from parity_lib.report.folder import locked
 from parity_lib.serving import variables
 from parity_lib.serving.files import MANIFEST, PROOFS, Pins, differences, write_record
 from parity_lib.serving.records import TEXT_ONLY, WITH_MTP, Manifest, Proof, Record
@@ -36,9 +36,7 @@ def _own(kind: type[Kind], path: Path) -> Kind | None:
 @contextmanager
 def _records(folder: Path) -> Iterator[dict[bool, Proof]]:
     """The proofs by MTP mode, under a lock. Afterwards none is left without its manifest, nor a manifest alone."""
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX)
+    with locked(folder):
         _own(Manifest, folder / MANIFEST)
         yield {mtp: proof for mtp, name in PROOFS.items() if (proof := _own(Proof, folder / name))}
         manifest = _own(Manifest, folder / MANIFEST)
@@ -47,8 +45,6 @@ def _records(folder: Path) -> Iterator[dict[bool, Proof]]:
                 (folder / name).unlink()
         if manifest and not any((folder / name).exists() for name in PROOFS.values()):
             (folder / MANIFEST).unlink()
-    finally:
-        os.close(descriptor)
 
 
 def claim_records(pins: Pins) -> None:

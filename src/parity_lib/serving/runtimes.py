@@ -1,17 +1,13 @@
 """The servers that run on this machine: the command of each, and starting and stopping one."""
 
-import ctypes
 import json
-import os
 import shutil
-import signal
-import socket
 import subprocess
 import sys
 import tempfile
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO, Any
@@ -20,15 +16,14 @@ from parity_lib.engines.spec import require_extra
 from parity_lib.errors import ParityError
 from parity_lib.fingerprints import PACKAGE
 from parity_lib.precision import Precision
+from parity_lib.processes import LOOPBACK, claim_port, running, status_of
 from parity_lib.serving import variables
 
-LOOPBACK = "127.0.0.1"
 PROGRAMS = {"vllm": "vllm", "llama.cpp": "llama-server"}
 MTP_CONFIG = json.dumps({"method": "mtp", "num_speculative_tokens": 1}, separators=(",", ":"))
 ONE_MACHINE = {"VLLM_HOST_IP": LOOPBACK, "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
 """vLLM's workers would otherwise listen on the machine's public address."""
-START_SECONDS, STOP_SECONDS, POLL_SECONDS = 900, 15, 0.1
-PR_SET_PDEATHSIG = 1
+START_SECONDS, POLL_SECONDS = 900, 0.1
 
 
 @dataclass(frozen=True)
@@ -109,54 +104,15 @@ def require_runtime(runtime: str) -> None:
         raise ParityError(f"{PROGRAMS[runtime]} is not on PATH; install {runtime}, or add its folder to PATH")
 
 
-def claim_port(host: str, port: int = 0) -> int:
-    """A port that nothing listens on: this one or, for 0, any."""
-    try:
-        with socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET) as probe:
-            return probe.getsockname()[1]
-    except OSError as error:
-        reason = (error.strerror or str(error)).partition(" (")[0]
-        raise ParityError(
-            f"cannot listen on {host}:{port} ({reason}); parity never stops another process, so choose another --port"
-        ) from None
-
-
-@contextmanager
-def running(
+def start(
     command: Sequence[str], environment: Mapping[str, str], log: IO[bytes] | None = None
-) -> Iterator[subprocess.Popen[bytes]]:
-    """A process that ends with this block, and its children with it. On Linux it also ends if this one is killed."""
-    prctl = ctypes.CDLL(None).prctl if sys.platform == "linux" else None
-    process = subprocess.Popen(
-        command,
-        env=environment,
-        cwd="/",  # llama.cpp would load a backend from the working directory
-        stdin=subprocess.DEVNULL,
-        stdout=log,
-        stderr=log,
-        start_new_session=True,
-        preexec_fn=None if prctl is None else lambda: prctl(PR_SET_PDEATHSIG, signal.SIGTERM),
-    )
-    try:
-        yield process
-    finally:
-        try:
-            process.terminate()
-            with suppress(subprocess.TimeoutExpired):
-                process.wait(STOP_SECONDS)
-        finally:
-            with suppress(ProcessLookupError, PermissionError):
-                os.killpg(process.pid, signal.SIGKILL)
-            process.wait()
+) -> AbstractContextManager[subprocess.Popen[bytes]]:
+    """Away from the working directory, from which llama.cpp would load a backend."""
+    return running(command, env=environment, cwd="/", stdout=log, stderr=log)
 
 
 def is_ready(url: str) -> bool:
-    import requests
-
-    with requests.Session() as session, suppress(requests.RequestException):
-        session.trust_env = False  # a proxy has no part in this
-        return session.get(f"{url}/health", timeout=5).ok
-    return False
+    return status_of(f"{url}/health") == 200
 
 
 @contextmanager
@@ -176,7 +132,7 @@ def temporary_server(
     options.setdefault("tuning", variables.tuning(runtime))
     launch = Launch(runtime, Path(model).expanduser().absolute(), dtype, claim_port(LOOPBACK), **options)
     deadline = time.monotonic() + timeout
-    with tempfile.TemporaryFile() as log, running([*launch.command(), *extra], launch.environment(), log) as process:
+    with tempfile.TemporaryFile() as log, start([*launch.command(), *extra], launch.environment(), log) as process:
         while not is_ready(launch.url):
             if process.poll() is not None:
                 raise ParityError(f"{runtime} exited with status {process.returncode} as it started: {_complaint(log)}")

@@ -15,13 +15,14 @@ from parity_lib.digests import stamp
 from parity_lib.errors import ParityError
 from parity_lib.fingerprints import fingerprint_file
 from parity_lib.precision import PRECISIONS
+from parity_lib.processes import claim_port
 from parity_lib.serving import tenstorrent, variables
 from parity_lib.serving.builds import installed_build
 from parity_lib.serving.commands import RUNTIMES
 from parity_lib.serving.files import Pins, is_weights
 from parity_lib.serving.gate import PROVE, Claim, read_claim, verify_files
 from parity_lib.serving.records import TENSTORRENT
-from parity_lib.serving.runtimes import Launch, claim_port, is_ready, require_runtime, running
+from parity_lib.serving.runtimes import Launch, is_ready, require_runtime, start
 
 SHORTEST_CONTEXT = 128
 WATCH_SECONDS = 0.25
@@ -124,7 +125,7 @@ def _here(claim: Claim, options: argparse.Namespace, cache: Path | None) -> int:
         _say(f"mlx_lm.server asks for no key, whatever {keys[0]} says")
     claim_port(launch.host, launch.port)
     signal.signal(signal.SIGHUP, signal.getsignal(signal.SIGHUP) or signal.default_int_handler)
-    with suppress(KeyboardInterrupt), running(launch.command(), environment) as process:
+    with suppress(KeyboardInterrupt), start(launch.command(), environment) as process:
         _watch(process, launch, pins)
     return 0
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from parity_lib.errors import ParityError
+from parity_lib.errors import ParityError, needs_extra
 from parity_lib.suite.local import failed, make_way, say
 from parity_lib.suite.outcome import Outcome
 from parity_lib.suite.parcels import deliver, pack
@@ -71,9 +71,7 @@ def _connect(address: str, wait: float) -> Any:
     try:
         from distributed import Client
     except ImportError:
-        raise ParityError(
-            "a cluster needs distributed; in a checkout of parity, run: pip install '.[cluster]'"
-        ) from None
+        raise needs_extra("a cluster needs distributed", "cluster") from None
     logging.getLogger("distributed").setLevel(logging.CRITICAL)  # it would repeat each failure, with a traceback
     if not address.strip():  # Dask would start a cluster of its own
         raise ParityError("--scheduler is empty; give an address such as tcp://127.0.0.1:8786")

@@ -2,44 +2,20 @@
 
 import os
 import shlex
-import signal
-import socket
-import subprocess
 import sys
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from tempfile import TemporaryFile
-from typing import IO, Any
-
-import requests
+from typing import IO
 
 from parity_lib.errors import ParityError
+from parity_lib.processes import LOOPBACK, claim_port, running, status_of
 
 PORT = "{port}"
-LOOPBACK = "127.0.0.1"
 SIGNS_OF_LIFE = ("/health", "/v1/models")
 SECONDS_TO_START = 900
-SECONDS_TO_STOP = 20
 LAST_LINES = 5
-
-
-@contextmanager
-def running(command: Sequence[str], **options: Any) -> Iterator[subprocess.Popen[bytes]]:
-    """A program without a shell, in a process group that ends with the block. `python` is this interpreter."""
-    program = sys.executable if command[0] == "python" else command[0]
-    try:
-        options = {"stdin": subprocess.DEVNULL} | options
-        process = subprocess.Popen([program, *command[1:]], start_new_session=True, **options)
-    except OSError as error:
-        raise ParityError(f'cannot start "{command[0]}": {error.strerror}; is it installed, and on PATH?') from None
-    try:
-        yield process
-    finally:
-        for number in (signal.SIGTERM, signal.SIGKILL):
-            with suppress(ProcessLookupError, PermissionError, subprocess.TimeoutExpired):
-                os.killpg(process.pid, number)
-                process.wait(SECONDS_TO_STOP)
 
 
 def prepare(command: Sequence[str]) -> None:
@@ -55,8 +31,7 @@ def serving(command: Sequence[str]) -> Iterator[int | None]:
     if not command:
         yield None
         return
-    with socket.create_server((LOOPBACK, 0)) as probe:
-        port = probe.getsockname()[1]
+    port = claim_port()
     command = [word.replace(PORT, str(port)) for word in command]
     print(shlex.join(command), file=sys.stderr, flush=True)
     with TemporaryFile() as log, running(command, stdout=log, stderr=log) as process:
@@ -72,13 +47,8 @@ def serving(command: Sequence[str]) -> Iterator[int | None]:
 
 def _answers(port: int) -> bool:
     """A server that is still loading says 503; one that wants a key is ready."""
-    with requests.Session() as session, suppress(requests.RequestException):
-        session.trust_env = False  # no proxy
-        for path in SIGNS_OF_LIFE:
-            status = session.get(f"http://{LOOPBACK}:{port}{path}", timeout=5, allow_redirects=False).status_code
-            if status != 404:
-                return status < 500
-    return False
+    statuses = (status_of(f"http://{LOOPBACK}:{port}{path}") for path in SIGNS_OF_LIFE)
+    return next((status is not None and status < 500 for status in statuses if status != 404), False)
 
 
 def _failure(command: Sequence[str], what: str, log: IO[bytes]) -> ParityError:

@@ -11,7 +11,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from parity_lib.errors import ParityError
-from parity_lib.suite.programs import running
+from parity_lib.processes import running
 
 SERVE = "import sys; from parity_lib.suite.worker import serve; serve(sys.argv[1])"
 PARCEL, OUTCOME, PROJECT, REPORT = "parcel", "outcome.json", "project", "report"
