@@ -84,3 +84,10 @@ def test_your_own_plant(llama, monkeypatch):
     run = SimpleNamespace(check_faults=lambda **more: results.append(parity_lib.check_faults(**more, dtype="float32")))
     execute("faults.md", "@fault", llama, parity_lib=run)
     assert "catches 1 of 1 planted fault" in results[0].sentence
+
+
+def test_your_own_suspect(check, monkeypatch):
+    monkeypatch.setattr(registry, "_FAULTS", registry.faults())
+    added = execute("diagnosis.md", "@suspect", __name__="notebook")["value_scale"]
+    result = check(added.candidate(0.5), dtype="float32", max_tokens=2, diagnose=True)
+    assert "scales its values by 0.5" in result.causes[0]
