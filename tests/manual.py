@@ -23,5 +23,5 @@ def execute(page, words, tiny=None, **names):
     source = example(page, words)
     for name in (DEFAULT_MODEL, "my/model"):
         source = source.replace(name, str(tiny))
-    exec(source, names)
+    exec(source, names := {"__name__": "example"} | names)
     return names

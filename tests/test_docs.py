@@ -88,6 +88,6 @@ def test_your_own_plant(llama, monkeypatch):
 
 def test_your_own_suspect(check, monkeypatch):
     monkeypatch.setattr(registry, "_FAULTS", registry.faults())
-    added = execute("diagnosis.md", "@suspect", __name__="notebook")["value_scale"]
+    added = execute("diagnosis.md", "@suspect")["value_scale"]
     result = check(added.candidate(0.5), dtype="float32", max_tokens=2, diagnose=True)
     assert "scales its values by 0.5" in result.causes[0]
