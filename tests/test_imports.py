@@ -54,6 +54,12 @@ def test_a_fast_path_whose_probabilities_do_not_sum_to_1_is_different(judged):
     assert judged(document).verdict == "different"
 
 
+def test_a_floor_that_would_hide_a_gross_fault_is_no_pass(judged):
+    result = judged(laya_document(states=100, rounding=1.0))
+    assert [check.name for check in result.checks if check.verdict != "equivalent"] == ["rounding floor"]
+    assert result.verdict == "inconclusive"
+
+
 def test_questions_about_few_states_are_inconclusive(judged):
     assert judged(laya_document(states=7)).verdict == "inconclusive"
 

@@ -53,6 +53,8 @@ class Thresholds(BaseModel):
     """The share of cases in which a float32 router tie may explain a jump in the error."""
     estimated_kl: float = 1.5
     """A KL that is estimated from traces may be off by this factor, and a budget's bounds are widened by it."""
+    most_hidden_kl: float = 0.1
+    """With no float32 run, the most nats that a fault may add unseen. A wrong RoPE base costs about this much."""
     far_below: float = 0.75
     """An error under this multiple of the floor is not what the declared precision produces."""
     surely_finer: float = 0.1

@@ -9,7 +9,7 @@ from parity_lib.checks.inputs import check_inputs, check_temperatures
 from parity_lib.checks.kernels import check_kernels
 from parity_lib.checks.masks import judge_masks
 from parity_lib.checks.notes import all_notes
-from parity_lib.checks.precision import settle_precision
+from parity_lib.checks.precision import check_floor, settle_precision
 from parity_lib.checks.result import Result
 from parity_lib.checks.reuse import check_reuse
 from parity_lib.checks.rung import RungAnalysis
@@ -39,6 +39,7 @@ def judge(evidence: Evidence) -> Result:
     elif evidence.parameters["require"] == "identical":
         found.append(check_identical(evidence, analyses[0].rung))
     checks = [check for check in found if check is not None]
+    checks += check_floor(analyses, checks)
     passing: Verdict = "identical" if worst(check.verdict for check in checks) == "identical" else "equivalent"
     for analysis in analyses:
         checks += [*filter(None, [check_drafts(evidence, analysis.rung, passing)]), *analysis.probes(passing)]

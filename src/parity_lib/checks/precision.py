@@ -51,14 +51,34 @@ def precision_notes(analyses: list[RungAnalysis]) -> list[str]:
             f"The error is only {figure(ratio)} times what {first.precision} costs the stock path, so the candidate "
             "probably does some of its arithmetic in a finer format."
         )
-    if all(analysis.precision != "float32" for analysis in analyses) and not first.lossy:
-        block = first.rung.blocks[0]
-        floor = float(first.positions[block.mode]["kl_floor"][block.told].mean())
-        if first.evidence.parameters["require"] != "identical" and not (
-            first.evidence.server and block.rests_on_tokens
-        ):
-            notes.append(
-                f"The candidate's logic was not checked in float32. A fault that adds less than "
-                f"{figure((first.limit**2 - 1) * floor)} nats of mean KL could hide under {first.precision} rounding."
-            )
+    if (hidden := _could_hide(analyses)) is not None:
+        notes.append(
+            f"The candidate's logic was not checked in float32. A fault that adds less than {figure(hidden)} nats of "
+            f"mean KL could hide under {first.precision} rounding."
+        )
     return notes
+
+
+def check_floor(analyses: list[RungAnalysis], checks: list[Check]) -> list[Check]:
+    """Some models are wrecked by 16 bits. Being within such a floor shows nothing; equal bits still do."""
+    hidden = _could_hide(analyses)
+    if hidden is None or hidden <= analyses[0].thresholds.most_hidden_kl:
+        return []
+    if worst(check.verdict for check in checks) == "identical":
+        return []
+    reason = (
+        f"{analyses[0].precision} costs the stock path itself so much that a gross fault, of {figure(hidden)} nats of "
+        "mean KL, could hide under it; let the candidate run in float32 too, or use a finer dtype"
+    )
+    return [Check("rounding floor", "inconclusive", reason)]
+
+
+def _could_hide(analyses: list[RungAnalysis]) -> float | None:
+    """The mean KL that a fault could add unseen, where a floor in 16 bits is the only yardstick."""
+    if not analyses or any(analysis.precision == "float32" for analysis in analyses):
+        return None
+    first = analyses[0]
+    evidence, block = first.evidence, first.rung.blocks[0]
+    if first.lossy or evidence.parameters["require"] == "identical" or (evidence.server and block.rests_on_tokens):
+        return None
+    return (first.limit**2 - 1) * float(first.positions[block.mode]["kl_floor"][block.told].mean())
