@@ -10,7 +10,7 @@ report: $(READY)  ## Check the MLX port of SmolLM2-135M-Instruct against torch
 	$(BIN)/parity run mlx $(ARGS)
 
 test: lint  ## All checks of the project
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadscope $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
 
 test-mtplx: $(READY)  ## The tests of MTPLX, whose older libraries need an environment of their own
 	$(PYTHON) -m venv .venv-mtplx

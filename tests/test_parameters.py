@@ -73,5 +73,9 @@ def test_the_parameters_cell_holds_literals_only(line):
 def test_a_shipped_notebook_declares_known_parameters_and_has_no_outputs(name):
     notebook = read_notebook(shipped()[name])
     everywhere = {"model", "candidate", "dtype", "device", "workload", "limit", "seed", "require", "out"}
+    everywhere -= {
+        "compare": {"model", "dtype", "device", "workload", "limit", "seed"},  # the saved results settle those
+        "faults": {"candidate", "require"},  # it makes its own candidates
+    }.get(name, set())
     assert everywhere <= set(declared_parameters(notebook)) <= set(Settings.model_fields)
     assert not any(cell.get("outputs") for cell in notebook.cells)

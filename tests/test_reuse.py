@@ -166,7 +166,8 @@ def test_identical_holds_warm_requests_to_the_bits_of_recomputing(serve):
 
 class TestAHybridModel:
     @pytest.fixture(scope="class")
-    def hybrid(self, tmp_path_factory):
+    @staticmethod
+    def hybrid(tmp_path_factory):
         return hybrids.untrained(tmp_path_factory.mktemp("models") / "hybrid")
 
     def test_gets_receipts_in_mlx(self, serve, hybrid, tmp_path):

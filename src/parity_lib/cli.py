@@ -80,6 +80,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a case's name must not turn a verdict into a crash
+    # jsonschema takes two seconds to import this where JupyterLab has installed it, and no notebook's schema needs it.
+    sys.modules.setdefault("rfc3987_syntax", None)  # type: ignore[arg-type]
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         return options.command(options)

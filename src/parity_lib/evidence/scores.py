@@ -1,5 +1,6 @@
 """One path's result on one span, as a file: its trace, and its logits or its errors."""
 
+from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
 from pathlib import Path
 
@@ -53,10 +54,12 @@ def write_scores(
 ) -> None:
     """`logits` has every row of the span. The digest and the count of NaNs cover the rows that are not kept, too."""
     kept = logits[span.start :]
-    trace = summarize(kept, span, router_margin)
-    trace.nonfinite[0] += np.count_nonzero(~np.isfinite(logits[: span.start]))
-    arrays = dict(trace) | ({"logits": kept} if keep_logits else {})
-    if against is not None:
-        reference = Scores(against)
-        arrays |= dict(compare(reference.logits, reference.trace, kept, trace))
-    save_file(arrays, path, {"digest": fingerprint_array(logits)["sha256"], "missing_rows": str(missing_rows)})
+    with ThreadPoolExecutor(1) as beside:  # the model's cores are idle now
+        hashed = beside.submit(fingerprint_array, logits)
+        trace = summarize(kept, span, router_margin)
+        trace.nonfinite[0] += np.count_nonzero(~np.isfinite(logits[: span.start]))
+        arrays = dict(trace) | ({"logits": kept} if keep_logits else {})
+        if against is not None:
+            reference = Scores(against)
+            arrays |= dict(compare(reference.logits, reference.trace, kept, trace))
+    save_file(arrays, path, {"digest": hashed.result()["sha256"], "missing_rows": str(missing_rows)})
