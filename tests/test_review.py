@@ -142,11 +142,12 @@ def test_an_export_is_recomputed_too(report):
 
 def test_a_pass_by_wider_thresholds_does_not_verify(report, tmp_path):
     evidence = load_evidence(report)
-    evidence.thresholds = evidence.thresholds.model_copy(update={"ratio": dict.fromkeys(("bfloat16", "float32"), 1e3)})
+    wide = {"ratio": dict.fromkeys(("bfloat16", "float32"), 1e3), "most_hidden_kl": 1e6}
+    evidence.thresholds = evidence.thresholds.model_copy(update=wide)
     result = parity_lib.judge(evidence)
     assert result.passed
     publish(tmp_path / "wide", result_files(result, sources.snapshot({})))
-    assert "thresholds (ratio) are not this version's, by which it is different" in damage(tmp_path / "wide")
+    assert "(ratio, most_hidden_kl) are not this version's, by which it is different" in damage(tmp_path / "wide")
     assert parity_lib.check(evidence=tmp_path / "wide").verdict == "different"
 
 
