@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 
 from parity_lib.checks.result import Result
-from parity_lib.checks.verdicts import Check, count, passes, worst
+from parity_lib.checks.verdicts import Check, because, count, passes, worst
 from parity_lib.evidence.records import Evidence
 from parity_lib.evidence.scoreboard import Judged, Outcome, Scoreboard
 
@@ -127,9 +127,7 @@ def _sentence(evidence: Evidence, board: Scoreboard, checks: list[Check]) -> str
         )
         known = sum(map(by_signature, forward))
         sentence += f", {known} of them only as known suspects." if known else "."
-    verdict = worst(check.verdict for check in checks)
-    deciding = next(check for check in checks if check.verdict == verdict)
-    return sentence if passes(verdict) else f"{sentence} {deciding.name.capitalize()}: {deciding.reason}."
+    return sentence if passes(worst(check.verdict for check in checks)) else f"{sentence} {because(checks)}"
 
 
 def _notes(evidence: Evidence, board: Scoreboard) -> list[str]:
