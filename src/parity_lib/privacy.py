@@ -2,7 +2,10 @@
 
 import os
 import re
+import sys
+from contextlib import suppress
 from pathlib import Path
+from typing import TextIO
 
 # Two or more components from the root, and not the tail of a URL, a relative path or a closing tag.
 ABSOLUTE_PATH = re.compile(r"(?<![\w.:/<…+=-])(?:file://)?(?:/[\w.@+~-]+){2,}|(?<=[=:])(?:/[\w.@+~-]+){2,}")
@@ -14,6 +17,31 @@ SERVER = re.compile(
 """A server's address may be private, and a local port changes from run to run."""
 SECRET_NAME = re.compile(r"(?:^|_)(?:TOKEN|SECRET|PASSWORD|KEY|APIKEY)(?:_|$)", re.IGNORECASE)
 SHORTEST_SECRET = 8
+FOREIGN = re.compile(r":? ?⟦[^⟧]*⟧?")
+LONGEST_FOREIGN = 2000
+
+
+def foreign(text: object) -> str:
+    """Mark words that are not parity's, such as an exception's or a server's. `scrub` takes them out whole.
+
+    They may hold any secret, so they are for the terminal alone. The marks survive being quoted in other messages.
+    """
+    words = " ".join(str(text)[:LONGEST_FOREIGN].replace("⟧", "]").split())
+    return f"⟦{words}⟧" if words else ""
+
+
+def publishable(error: object) -> str:
+    """For a failure that a run survives: print all of it to the terminal, and return the part that a report may hold."""
+    if FOREIGN.search(str(error)):
+        print(f"parity: {error}", file=terminal(), flush=True)
+    return scrub(str(error))
+
+
+def terminal() -> TextIO:
+    """The standard error that this process was started with. In a Jupyter kernel that is no cell's output."""
+    with suppress(OSError):
+        return open(sys.stderr.fileno(), "w", errors="backslashreplace", closefd=False)  # noqa: PTH123, SIM115
+    return sys.stderr
 
 
 def public_name(name: str) -> str:
@@ -29,7 +57,8 @@ def public_name(name: str) -> str:
 
 
 def scrub(text: str) -> str:
-    """Shorten the paths in a message, and blank the environment's secrets."""
+    """Take out foreign words, shorten the paths, and blank the environment's secrets."""
+    text = FOREIGN.sub("", text)
     for name, value in os.environ.items():
         if SECRET_NAME.search(name) and len(value) >= SHORTEST_SECRET:
             text = text.replace(value, "[secret]")

@@ -13,8 +13,7 @@ def settle_precision(analyses: list[RungAnalysis]) -> tuple[list[RungAnalysis], 
         return analyses, None
     first, last = analyses[0], analyses[-1]
     asked, thresholds = first.rung.asked, first.thresholds
-    # A server is judged at the precision of its cache without complaint: that is its honest error.
-    if coarser((first.rung.outputs or asked) if first.evidence.server else first.precision, asked):
+    if coarser(first.precision, asked):
         reason = (
             f"dtype is {asked}, but the candidate's parameters or outputs are {first.precision}, so it was judged in "
             f"{first.precision}; set dtype to {first.precision}, or make the candidate honour it"
