@@ -46,6 +46,14 @@ def test_a_second_candidate_does_not_pay_again(scored):
     assert scored(plants.eager_attention) == 0
 
 
+def test_a_damaged_block_is_noticed_and_computed_again(scored, folder):
+    scored()
+    with max((folder / "scores").iterdir(), key=lambda path: path.stat().st_size).open("r+b") as file:
+        file.seek(-8192, os.SEEK_END)
+        file.write(bytes(4096))
+    assert (scored(), scored()) == (1, 0)
+
+
 def test_a_changed_weight_misses_even_if_size_and_date_are_kept(scored, llama_copy):
     cold, weights = scored(model=llama_copy), llama_copy / "model.safetensors"
     stamp, data = weights.stat(), bytearray(weights.read_bytes())

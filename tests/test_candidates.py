@@ -264,7 +264,7 @@ class TestPrecision:
 
         result = check(sixteen_bits_only)
         assert result.passed
-        assert noted(result, "no kernel for float32")
+        assert noted(result, "could not run in float32 (candidate: AssertionError (")
         assert not noted(result, __file__)
 
     def test_coarser_than_asked_never_passes(self, check):
@@ -410,7 +410,7 @@ class TestInputs:
     [
         (lambda model, dtype: None, "returned a NoneType; it must return"),
         (lambda: None, r"must take \(model, dtype\)"),
-        (lambda model, dtype: 1 / 0, r"candidate: ZeroDivisionError: division by zero \(.*test_candidates.py, line"),
+        (lambda model, dtype: 1 / 0, r"candidate: ZeroDivisionError: ⟦division by zero⟧ \(.*test_candidates.py, line"),
         (scoring(lambda logits, ids: logits[-1]), "gave 1 rows for 8 ids"),
         (scoring(lambda logits, ids: np.pad(logits, ((0, 0), (0, 3)))), "the vocabularies do not match"),
         (generating(lambda generation, sampling: generation.tokens), "must return one Generation for each"),

@@ -128,7 +128,9 @@ def test_a_file_that_is_cut_short_oversized_or_absent(tmp_path):
 @settings(derandomize=True, max_examples=40, deadline=None, database=None)
 @given(st.data())
 def test_an_altered_file_gives_a_message_or_no_pass(tmp_path_factory, data):
-    path = written(tmp_path_factory.getbasetemp() / "altered.json", data.draw(altered(laya_document(states=1))))
+    """The fault is in every case, so that no one alteration removes it. Without it, the same file passes."""
+    path = tmp_path_factory.getbasetemp() / "altered.json"
+    written(path, data.draw(altered(laya_document(lambda logits, _: 1.1 * logits))))
     with contextlib.suppress(ParityError):
         assert not check(evidence=path).passed
 

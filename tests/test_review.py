@@ -28,6 +28,7 @@ from parity_lib.report.folder import publish, result_files
 from parity_lib.report.markdown import markdown_table
 from parity_lib.review import sources
 from parity_lib.review.verify import reports_in
+from parity_lib.suite.index import report_page
 
 OUTPUTS = Path(__file__).parents[1] / "outputs"
 
@@ -129,7 +130,7 @@ def test_a_notebook_of_another_report_or_an_edited_one(made, report, tmp_path):
     assert "report.ipynb was edited" in damage(report)
     del notebook.metadata["parity"]
     nbformat.write(notebook, report / "report.ipynb")
-    assert "report.ipynb belongs to another run" in damage(report)
+    assert "report.ipynb has lost its seal" in damage(report)
 
 
 def test_an_export_is_recomputed_too(report):
@@ -151,10 +152,52 @@ def test_a_pass_by_wider_thresholds_does_not_verify(report, tmp_path):
     assert parity_lib.check(evidence=tmp_path / "wide").verdict == "different"
 
 
-def test_a_page_that_is_left_over_is_pointed_out(report):
-    assert verify(report).remarks == []
-    (report / "report.html").write_text("equivalent")
-    assert "report.html is left from another run" in repr(verify(report))
+@pytest.mark.parametrize("edit", [(">different<", ">equivalent<"), ("#b3400a", "#00694d"), ("<img", "<span")])
+def test_an_edited_page_is_damaged(report, edit):
+    page = report / "report.html"
+    page.write_text(page.read_text().replace(*edit))
+    assert "report.html was edited" in damage(report)
+    page.write_text(report_page(report))
+    assert damage(report) == ""
+
+
+@pytest.mark.parametrize("mend_digest", [False, True])
+def test_the_seal_cannot_be_turned_off(report, mend_digest):
+    def unseal(saved):
+        del saved["digest"], saved["files"]["report.ipynb"], saved["notebook"]
+
+    (report / "report.html").unlink()
+    rewrite(report / "verdict.json", unseal, resign=mend_digest)
+    notebook = nbformat.read(report / "report.ipynb", 4)
+    del notebook.metadata["parity"]
+    (report / "report.ipynb").write_text(nbformat.writes(notebook).replace(">different<", ">equivalent<"))
+    assert verify(report).state == "damaged"
+
+
+@pytest.mark.parametrize("name", ["evidence.json", "timings.json"])
+def test_evidence_without_its_digest_is_refused(report, name):
+    rewrite(report / "evidence" / name, lambda document: document.pop("digest"), resign=False)
+    with pytest.raises(ParityError, match="damaged"):
+        load_evidence(report)
+
+
+@pytest.mark.parametrize(("plant", "forged"), [("rope_base", "equivalent"), ("eager_attention", "different")])
+def test_a_scoreboard_s_verdicts_must_follow_from_its_figures(tmp_path, plant, forged):
+    evidence = load_evidence(OUTPUTS / "faults")
+    judged = next(outcome.judged for outcome in evidence.scoreboard.outcomes if outcome.name == plant)
+    judged.checks = [parity_lib.Check("forward pass (float32)", forged, "as forged")]
+    if forged == "equivalent":
+        judged.growth = [(tokens, forged) for tokens, _ in judged.growth]
+    publish(tmp_path, result_files(parity_lib.judge(evidence), sources.snapshot({})))
+    assert f'the verdict "{forged}" on {plant} does not follow from its figures' in damage(tmp_path)
+
+
+def test_a_verdict_of_earlier_rules_is_overturned_and_not_damaged(made, tmp_path):
+    result = parity_lib.judge(load_evidence(made / "faulty"))
+    result.verdict = "equivalent"
+    publish(tmp_path, result_files(result, {"code": "an earlier version", "files": {}}))
+    found = verify(tmp_path)
+    assert (found.state, found.damaged, bool(found), main(["verify", str(tmp_path)])) == ("overturned", [], False, 1)
 
 
 def test_a_report_does_not_hide_those_below_it(made, report):

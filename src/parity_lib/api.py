@@ -19,6 +19,7 @@ from parity_lib.evidence.storage import recording_files
 from parity_lib.report.folder import claim, publish, result_files
 from parity_lib.review.sources import snapshot
 from parity_lib.settings import Settings
+from parity_lib.steps import apart, current_run
 
 
 def check(*, latency: bool = False, **parameters: Any) -> Result:
@@ -41,8 +42,13 @@ def conclude(settings: Settings, gather: Callable[[Settings], Evidence]) -> Resu
     """Judge and diagnose what `gather` finds, and keep it in `out`. A folder that cannot take it is refused first."""
     if settings.out_folder:
         claim(settings.out_folder)
-    sources = snapshot(dict(settings)) if settings.out_folder else {}
-    result = diagnose(judge(gather(settings)), settings)
+    run = current_run()
+    sources = snapshot(dict(settings)) if settings.out_folder or run else {}
+    with apart():
+        result = diagnose(judge(gather(settings)), settings)
+    result.evidence._sources = sources
+    if run:
+        run.adopt(result)
     if settings.out_folder:
         publish(settings.out_folder, result_files(result, sources))
     return result
@@ -55,7 +61,8 @@ def record_to(folder: str | Path, **parameters: Any) -> Recording:
         raise ParityError(f'"{settings.candidate}" is a recording already; name an engine')
     claim(folder, RECORDING_FILE)
     settings = settings.model_copy(update={"reference": settings.candidate})  # the reference need not be installed here
-    workload = choose_workload(settings)
-    recording = record(workload, tokenize(workload, settings), settings, portable=True)
+    with apart():
+        workload = choose_workload(settings)
+        recording = record(workload, tokenize(workload, settings), settings, portable=True)
     publish(folder, recording_files(recording), RECORDING_FILE)
     return recording

@@ -43,7 +43,7 @@ def read_record(path: Path, expected: str) -> dict[str, Any]:
         raise ParityError(f"{path} is damaged: it states no format")
     if document["format"] != expected:
         raise ParityError(f'{path} has the format "{document["format"]}"; this version of parity reads "{expected}"')
-    if DIGEST in document and document != with_digest(document):
+    if document != with_digest(document):
         raise ParityError(f"{path} is damaged: it has changed since it was written")
     return document
 

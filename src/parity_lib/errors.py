@@ -19,6 +19,10 @@ class EngineError(ParityError):
     """An engine, or the user's code, raised an exception."""
 
 
+class EngineLostError(EngineError):
+    """An engine's process died, or did not answer in time. Nothing more can be asked of it."""
+
+
 def needs_extra(what: str, extra: str) -> ParityError:
     """This interpreter's pip finds `parity` installed, from whatever source, and adds the extra's libraries to it."""
     return ParityError(f"{what}; run: {sys.executable} -m pip install 'parity[{extra}]'")

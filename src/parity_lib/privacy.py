@@ -9,13 +9,16 @@ from typing import TextIO
 
 # Two or more components from the root, and not the tail of a URL, a relative path or a closing tag.
 ABSOLUTE_PATH = re.compile(r"(?<![\w.:/<…+=-])(?:file://)?(?:/[\w.@+~-]+){2,}|(?<=[=:])(?:/[\w.@+~-]+){2,}")
+QUOTED_PATH = re.compile(r"""(["'])((?:/|~/|\.\./)[^"'\n]*/[^"'\n]*)\1""")
+"""Between quotes, a path may hold spaces."""
+URL_QUERY = re.compile(r"""(\bhttps?://[^\s"'?]+\?)[^\s"')]+""")
 HUB_TOKEN = re.compile(r"\bhf_[A-Za-z0-9]{20,}")
 URL_LOGIN = re.compile(r"(?<=://)[^/\s@]+@")
 SERVER = re.compile(
     r"""(?<=candidate = ['"])(https?://)[^'"\s]+|(https?://)(?:localhost|127[\d.]+|\[::1\]):\d+""", re.I
 )
 """A server's address may be private, and a local port changes from run to run."""
-SECRET_NAME = re.compile(r"(?:^|_)(?:TOKEN|SECRET|PASSWORD|KEY|APIKEY)(?:_|$)", re.IGNORECASE)
+SECRET_NAME = re.compile(r"(?:^|_)(?:TOKEN|SECRET|KEY|APIKEY|PASS|PAT|AUTH)(?:_|$)|PASSWORD", re.IGNORECASE)
 SHORTEST_SECRET = 8
 FOREIGN = re.compile(r":? ?⟦[^⟧]*⟧?")
 LONGEST_FOREIGN = 2000
@@ -31,17 +34,21 @@ def foreign(text: object) -> str:
 
 
 def publishable(error: object) -> str:
-    """For a failure that a run survives: print all of it to the terminal, and return the part that a report may hold."""
+    """For a failure that a run survives: print it to the terminal, and return the part that a report may hold."""
     if FOREIGN.search(str(error)):
         print(f"parity: {error}", file=terminal(), flush=True)
     return scrub(str(error))
 
 
-def terminal() -> TextIO:
-    """The standard error that this process was started with. In a Jupyter kernel that is no cell's output."""
+def terminal_descriptor() -> int:
+    """Of the standard error that this process was started with. In a Jupyter kernel that is no cell's output."""
     with suppress(OSError):
-        return open(sys.stderr.fileno(), "w", errors="backslashreplace", closefd=False)  # noqa: PTH123, SIM115
-    return sys.stderr
+        return sys.stderr.fileno()
+    return 2
+
+
+def terminal() -> TextIO:
+    return os.fdopen(terminal_descriptor(), "w", errors="backslashreplace", closefd=False)
 
 
 def public_name(name: str) -> str:
@@ -63,7 +70,8 @@ def scrub(text: str) -> str:
         if SECRET_NAME.search(name) and len(value) >= SHORTEST_SECRET:
             text = text.replace(value, "[secret]")
     text = URL_LOGIN.sub("[secret]@", HUB_TOKEN.sub("[secret]", text))
-    text = SERVER.sub(r"\1\2…", text)
+    text = SERVER.sub(r"\1\2…", URL_QUERY.sub(r"\1…", text))
+    text = QUOTED_PATH.sub(lambda match: f"{match[1]}{public_name(match[2])}{match[1]}", text)
     # A space ends a path for the pattern below, so the folders that are known by name go first.
     for folder, stand_in in ((Path.cwd(), ""), (Path.home(), "/home/")):
         if " " in str(folder):

@@ -9,6 +9,7 @@ from parity_lib.checks.inputs import check_inputs, check_temperatures
 from parity_lib.checks.kernels import check_kernels
 from parity_lib.checks.masks import judge_masks
 from parity_lib.checks.notes import all_notes
+from parity_lib.checks.observed import check_checkpoint, check_crashes
 from parity_lib.checks.precision import check_floor, settle_precision
 from parity_lib.checks.result import Result
 from parity_lib.checks.reuse import check_reuse
@@ -18,18 +19,25 @@ from parity_lib.checks.sentence import sentence
 from parity_lib.checks.server import check_server
 from parity_lib.checks.verdicts import Check, Verdict, worst
 from parity_lib.evidence.records import Evidence
+from parity_lib.steps import step
 
 
+@step
 def judge(evidence: Evidence) -> Result:
     if evidence.masks is not None:
         return judge_masks(evidence)
     if evidence.scoreboard is not None:
         return judge_scoreboard(evidence)
     analyses, unclear = settle_precision([RungAnalysis(evidence, rung) for rung in evidence.rungs])
-    found: list[Check | None] = [check_inputs(evidence), check_temperatures(evidence), unclear]
+    found: list[Check | None] = [
+        check_inputs(evidence),
+        check_temperatures(evidence),
+        check_checkpoint(evidence),
+        unclear,
+    ]
     found += check_server(evidence, analyses)
     for analysis in analyses:
-        found += [*analysis.checks, check_budget(analysis)]
+        found += [*check_crashes(analysis), *analysis.checks, check_budget(analysis)]
     if evidence.conversion and evidence.conversion.failure:
         found.append(Check("outputs", "inconclusive", f"it could not be run ({evidence.conversion.failure})"))
     elif not analyses:

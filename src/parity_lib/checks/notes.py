@@ -53,13 +53,14 @@ def _not_checked(evidence: Evidence, analyses: list[RungAnalysis]) -> list[str]:
         return [*server_notes(evidence, evidence.server, analyses[0]), *notes]
     notes += reuse_notes(analyses)
     for first in analyses[:1]:
-        if "forward" not in first.positions and not (evidence.candidate.speculation or first.rung.reuse):
+        tried = first.positions.keys() | first.rung.crashes.keys()
+        if "forward" not in tried and not (evidence.candidate.speculation or first.rung.reuse):
             notes.append("The forward pass and the questions were not checked: the candidate has no logits(ids).")
-        if evidence.inputs.task == "causal" and "alone" not in first.positions and not first.rung.reuse:
+        if evidence.inputs.task == "causal" and not tried & {"alone", "warm"} and not first.rung.reuse:
             decodable = any(case.decode for case in evidence.inputs.cases)
             why = "the candidate has no generate" if decodable else "every case has decode set to false"
             notes.append(f"Decoding was not checked: {why}.")
-        elif "batch" not in first.positions and not any(item.row for each in first.rung.blocks for item in each.items):
+        elif "batch" not in tried and not any(item.row for each in first.rung.blocks for item in each.items):
             why = "only one case is decoded" if evidence.inputs.task == "causal" else "each case is scored alone"
             if evidence.candidate.speculation.get("loop, in a batch") == "none":
                 why = "its speculation takes one prompt at a time, and parity's loop cannot stand in for it"
@@ -70,6 +71,7 @@ def _not_checked(evidence: Evidence, analyses: list[RungAnalysis]) -> list[str]:
                 "A recording keeps no whole logits, so errors are estimated from its top tokens and sketches. "
                 "The workload, dtype and max_tokens are those that it was made with."
             )
-    if evidence.candidate.fingerprints["weights"] != evidence.reference.fingerprints["weights"]:
+    other = evidence.candidate.fingerprints["weights"] != evidence.reference.fingerprints["weights"]
+    if other and evidence.candidate.unloaded is None:
         notes.append(f"The candidate ran another checkpoint than the reference: {evidence.candidate.model}.")
     return notes

@@ -50,6 +50,8 @@ def precision_notes(analyses: list[RungAnalysis]) -> list[str]:
             f"The error is only {figure(ratio)} times what {first.precision} costs the stock path, so the candidate "
             "probably does some of its arithmetic in a finer format."
         )
+    if seen := analyses[-1].rung.other_code:
+        notes.append(f"The float32 run was of other code: {seen}.")
     if (hidden := _could_hide(analyses)) is not None:
         notes.append(
             f"The candidate's logic was not checked in float32. A fault that adds less than {figure(hidden)} nats of "
@@ -67,14 +69,14 @@ def check_floor(analyses: list[RungAnalysis], checks: list[Check]) -> list[Check
         return []
     reason = (
         f"{analyses[0].precision} costs the stock path itself so much that a gross fault, of {figure(hidden)} nats of "
-        "mean KL, could hide under it; let the candidate run in float32 too, or use a finer dtype"
+        "mean KL, could hide under it; let the same code run in float32 too, or use a finer dtype"
     )
     return [Check("rounding floor", "inconclusive", reason)]
 
 
 def _could_hide(analyses: list[RungAnalysis]) -> float | None:
     """The mean KL that a fault could add unseen, where a floor in 16 bits is the only yardstick."""
-    if not analyses or any(analysis.precision == "float32" for analysis in analyses):
+    if not analyses or any(each.precision == "float32" and not each.rung.other_code for each in analyses):
         return None
     first = analyses[0]
     evidence, block = first.evidence, first.rung.blocks[0]

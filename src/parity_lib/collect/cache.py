@@ -10,10 +10,10 @@ from contextlib import suppress
 from pathlib import Path
 
 import platformdirs
-from safetensors import SafetensorError
 
+from parity_lib import janitor
 from parity_lib.errors import ParityError
-from parity_lib.evidence.scores import Scores
+from parity_lib.fingerprints import fingerprint_file
 
 DEFAULT_GIGABYTES = "8"
 GRACE_SECONDS = 60
@@ -44,6 +44,7 @@ class Scratch:
                 "is free; lower limit, or point PARITY_CACHE at a larger disk"
             )
         self.path = Path(tempfile.mkdtemp(dir=parent))
+        janitor.watch(self.path)
         lock = os.open(self.path, os.O_RDONLY)
         fcntl.flock(lock, fcntl.LOCK_EX)
         self.remove = weakref.finalize(self, _remove, self.path, lock)
@@ -57,11 +58,12 @@ def _private(folder: Path) -> Path:
 
 def _remove(folder: Path, lock: int) -> None:
     shutil.rmtree(folder, ignore_errors=True)
+    janitor.release(folder)
     os.close(lock)
 
 
 def _sweep(parent: Path) -> None:
-    """Remove what killed runs left behind. A living run holds the lock on its folder."""
+    """Remove what a crash of the machine left behind. A living run holds the lock on its folder."""
     for folder in parent.iterdir():
         with suppress(OSError):
             if time.time() - folder.stat().st_mtime < GRACE_SECONDS:
@@ -74,27 +76,30 @@ def _sweep(parent: Path) -> None:
                 os.close(lock)
 
 
+def _places(name: str) -> tuple[Path, Path]:
+    """Of a cached file, and of the SHA-256 that it had when it was written."""
+    return cache_folder() / "scores" / name, cache_folder() / "digests" / name
+
+
 def fetch(path: Path) -> bool:
     """Link the cached file of this name to `path`. The link keeps it, even if another run trims the cache."""
-    cached = cache_folder() / "scores" / path.name
-    try:
+    cached, digest = _places(path.name)
+    with suppress(OSError):
         os.link(cached, path)
-        Scores(path)
-        os.utime(cached)
-    except SafetensorError:
-        cached.unlink(missing_ok=True)
-    except OSError:
-        pass
-    else:
-        return True
+        if digest.is_file() and digest.read_bytes() == fingerprint_file(path).encode():
+            os.utime(cached)
+            return True
+        cached.unlink()
     path.unlink(missing_ok=True)
     return False
 
 
 def keep(path: Path) -> None:
     """Add a finished file to the cache. Where that fails, the next run computes it again."""
+    cached, digest = _places(path.name)
     with suppress(OSError):
-        os.link(path, _private(cache_folder() / "scores") / path.name)
+        os.link(path, _private(cached.parent) / path.name)
+        (_private(digest.parent) / path.name).write_text(fingerprint_file(path))
 
 
 def trim() -> None:
@@ -106,5 +111,5 @@ def trim() -> None:
     room = cache_cap()
     for _, size, path in sorted(files, reverse=True):
         room -= size
-        if room < 0:
-            path.unlink(missing_ok=True)
+        for place in _places(path.name) if room < 0 else ():
+            place.unlink(missing_ok=True)

@@ -35,7 +35,7 @@ def time_depths(evidence: Evidence, settings: Settings, depths: Sequence[int]) -
     checkpoint = checkpoint_of(settings, "candidate")
 
     with ExitStack() as stack:
-        plain = candidate = stack.enter_context(open_session(engine, "candidate"))
+        plain = candidate = stack.enter_context(open_session(engine, "candidate", settings.timeout))
         request = Load(engine, checkpoint, settings.dtype, settings.device, drafting=drafting_of(settings))
         loops = candidate.load(request, inputs).speculation
         if not own_plain:

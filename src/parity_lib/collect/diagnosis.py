@@ -28,7 +28,7 @@ from parity_lib.engines.base import Load, Weights
 from parity_lib.engines.host import open_session
 from parity_lib.engines.loaded import SUSPICIOUS, changed_tensors, read_settings
 from parity_lib.engines.session import Session
-from parity_lib.engines.spec import parse_engine
+from parity_lib.engines.spec import OPTIONS, parse_engine
 from parity_lib.engines.suspects import read_outputs
 from parity_lib.engines.taps import watch
 from parity_lib.engines.tensors import compare_tensors
@@ -36,8 +36,9 @@ from parity_lib.errors import ParityError
 from parity_lib.evidence.diagnosis import Diagnosis, Value
 from parity_lib.evidence.records import SCORING, Block, Evidence, Rung
 from parity_lib.evidence.trace import Span
-from parity_lib.privacy import scrub
+from parity_lib.privacy import foreign, publishable
 from parity_lib.settings import Settings
+from parity_lib.steps import step
 
 ALLOWANCE, LEAST_ALLOWANCE = 4, 10_000
 """The search scores at most this many times the tokens that the candidate ran, or this many if that is more."""
@@ -51,8 +52,8 @@ def _or_note(diagnosis: Diagnosis, failed: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        why = str(error) if isinstance(error, ParityError) else f"{type(error).__name__}: {error}"
-        diagnosis.notes.append(scrub(f"{failed}: {why.rstrip('.')}."))
+        why = str(error) if isinstance(error, ParityError) else f"{type(error).__name__}: {foreign(error)}"
+        diagnosis.notes.append(f"{failed}: {publishable(why).rstrip('.')}.")
     finally:
         diagnosis.seconds += time.perf_counter() - start
 
@@ -80,7 +81,7 @@ class _Sides:
     def candidate(self) -> Iterator[Session]:
         settings = self.settings
         request = Load(self.engine, checkpoint_of(settings, "candidate"), self.rung.asked, settings.device)
-        with open_session(self.engine, "candidate") as session:
+        with open_session(self.engine, "candidate", settings.timeout) as session:
             session.load(replace(request, drafting=drafting_of(settings)), self.evidence.inputs)
             if self.rung.weights == "candidate" and self.exported is None:
                 folder = self.scratch.path / "weights"
@@ -131,8 +132,9 @@ class _Sides:
         cache.trim()
 
 
+@step
 def diagnose(result: Result, settings: Settings) -> Result:
-    """The result with its causes if it is `different`, and with the check of signatures if it never ran in float32."""
+    """With its causes if it is `different`, and with the check of signatures if 16 bits could hide a fault."""
     evidence = result.evidence
     if not (evidence.rungs or evidence.mismatches or evidence.conversion):
         return result
@@ -160,7 +162,10 @@ def _with(result: Result, diagnosis: Diagnosis) -> Result:
 
 
 def could_hide_a_fault(result: Result) -> bool:
-    coarse = all(each.precision != "float32" and not each.lossy for each in result.rungs)
+    """A float32 run vouches for a 16-bit one only where parity itself loaded the same code for both."""
+    built_in = result.evidence.candidate.engine.partition("+")[0] in OPTIONS
+    rungs = [each for each in result.rungs if built_in and not each.rung.other_code] or result.rungs[:1]
+    coarse = all(each.precision != "float32" and not each.lossy for each in rungs)
     exact = result.evidence.parameters["require"] == "identical"
     return bool(result.rungs) and coarse and not exact and result.verdict in ("equivalent", "inconclusive")
 

@@ -9,13 +9,15 @@ from parity_lib.engines.spec import parse_engine
 from parity_lib.errors import ParityError
 from parity_lib.evidence.kernels import Invariance
 from parity_lib.evidence.records import Evidence
-from parity_lib.privacy import scrub
+from parity_lib.privacy import publishable
 from parity_lib.progress import track
 from parity_lib.settings import Settings
+from parity_lib.steps import step
 
 LONGEST = 160
 
 
+@step
 def try_invariance(evidence: Evidence, settings: Settings) -> list[Invariance]:
     """The workload's shortest, middle and longest cases, in each precision that the candidate was judged in."""
     engine, inputs = parse_engine(settings.candidate), evidence.inputs
@@ -26,11 +28,11 @@ def try_invariance(evidence: Evidence, settings: Settings) -> list[Invariance]:
         if engine.kind == "recording":
             raise ParityError("a recording cannot run again")
         for rung in track(evidence.rungs, "batch invariance"):
-            with open_session(engine, "candidate") as session:
+            with open_session(engine, "candidate", settings.timeout) as session:
                 session.load(Load(engine, checkpoint_of(settings, "candidate"), rung.asked, settings.device), inputs)
                 found += session.apply(_compare_ways, cases, inputs.task, rung.precision)
     except ParityError as error:
-        evidence.notes.append(scrub(f"Batch invariance was not checked in full ({error})."))
+        evidence.notes.append(f"Batch invariance was not checked in full ({publishable(error)}).")
     return found
 
 

@@ -14,10 +14,11 @@ from parity_lib.engines.spec import parse_engine
 from parity_lib.errors import ParityError
 from parity_lib.evidence.inputs import Inputs
 from parity_lib.evidence.records import Evidence, Timing
-from parity_lib.privacy import scrub
+from parity_lib.privacy import publishable
 from parity_lib.progress import track
 from parity_lib.sampling import Sampling
 from parity_lib.settings import Settings
+from parity_lib.steps import step
 
 REPEATS = 5
 PREFILL_TOKENS = 32
@@ -25,12 +26,15 @@ DECODE_PROMPT_TOKENS = 2
 DECODE_TOKENS = 6
 
 
+@step
 def time_paths(evidence: Evidence, settings: Settings, depths: Sequence[int] = ()) -> list[Timing]:
     """After a warm-up the two paths take turns, so that a busy machine slows both. Recordings cannot take turns.
 
     Speculation is timed against plain decoding, at its own depth and at these `depths`.
     """
     if "recording" in (parse_engine(settings.candidate).kind, parse_engine(settings.reference).kind):
+        return []
+    if any(rung.crashes for rung in evidence.rungs):
         return []
     if evidence.server is not None:
         return time_streams(evidence, settings)
@@ -40,7 +44,7 @@ def time_paths(evidence: Evidence, settings: Settings, depths: Sequence[int] = (
         timings = [] if settings.speculative else _take_turns(evidence, settings)
         return timings + (time_depths(evidence, settings, depths) if settings.speculates else [])
     except ParityError as error:  # two models may not fit where one did, and that must not cost the verdict
-        evidence.notes.append(scrub(f"Latency could not be measured ({error})."))
+        evidence.notes.append(f"Latency could not be measured ({publishable(error)}).")
         return []
 
 
@@ -62,7 +66,7 @@ def _take_turns(evidence: Evidence, settings: Settings) -> list[Timing]:
     request = Load(engine, checkpoint_of(settings, "candidate"), settings.dtype, settings.device)
     with (
         reference.open(reference.request(evidence.rungs[0].precision)) as (stock, stock_loaded),
-        open_session(engine, "candidate") as candidate,
+        open_session(engine, "candidate", settings.timeout) as candidate,
     ):
         loaded = candidate.load(request, inputs)
         ids = min((case.ids for case in inputs.cases), key=lambda ids: abs(len(ids) - PREFILL_TOKENS))

@@ -18,10 +18,11 @@ from parity_lib.evidence.inputs import Inputs
 from parity_lib.evidence.masks import OPTIONAL, Masks, Trial
 from parity_lib.evidence.records import Evidence, Side, Timing
 from parity_lib.fingerprints import fingerprint_file, fingerprint_value
-from parity_lib.privacy import scrub
+from parity_lib.privacy import publishable
 from parity_lib.progress import track
 from parity_lib.sampling import Sampling
 from parity_lib.settings import Settings
+from parity_lib.steps import step
 from parity_lib.workloads import Workload, locate_workload
 from parity_lib.workloads.grammars import Grammar, assign_grammars
 
@@ -79,6 +80,7 @@ def _job(runner: Runner, name: str, *arguments: Any) -> Any:
     return getattr(import_module(f"parity_lib.engines.masks.{module}"), function)(runner, *arguments)
 
 
+@step
 def plan_trials(workload: Workload, inputs: Inputs, settings: Settings) -> Plan:
     """Read and compile each case's grammar, and script the drills."""
     require_extra("grammar")
@@ -108,7 +110,9 @@ def _bench(settings: Settings, inputs: Inputs, grammars: list[Grammar]) -> Itera
     chosen = None if settings.engine == "auto" else parse_engine(settings.engine)
     if any(spec and spec.kind in ("recording", "laya") for spec in (candidate, chosen)):
         raise ParityError("a grammar is checked on a live language model: torch, mlx or file.py:function")
-    with open_session(candidate if chosen is None or candidate.kind == "function" else chosen, "candidate") as session:
+    with open_session(
+        candidate if chosen is None or candidate.kind == "function" else chosen, "candidate", settings.timeout
+    ) as session:
         framework = session.apply(_job, "bench.engine_for", candidate) if candidate.kind == "function" else None
         if framework is None and chosen not in (None, candidate):
             raise ParityError(f'"{candidate.name}" loads the model itself, so engine does not apply; drop it')
@@ -127,6 +131,7 @@ def _bench(settings: Settings, inputs: Inputs, grammars: list[Grammar]) -> Itera
         yield partial(session.apply, _job, "bench.call"), side, shown
 
 
+@step
 def watch_processor(plan: Plan, inputs: Inputs, settings: Settings) -> Watching:
     """Decode each case freely and under the processor, and then drill the processor."""
     sampling = Sampling(settings.max_tokens, stop_ids=tuple(inputs.stop_ids), depth=settings.depth)
@@ -163,6 +168,7 @@ def _batches(plan: Plan, mixes: bool) -> list[list[tuple[int, int | None]]]:
     return [rows[start : start + BATCH_ROWS] for start in range(0, len(rows), BATCH_ROWS)]
 
 
+@step
 def replay_calls(watching: Watching, inputs: Inputs, settings: Settings) -> Evidence:
     """In a process that no user's code has run in."""
     plan, side = watching.plan, watching.side
@@ -170,7 +176,7 @@ def replay_calls(watching: Watching, inputs: Inputs, settings: Settings) -> Evid
         arguments = (checkpoint_of(settings, "reference"), inputs, plan.grammars, watching.free, watching.rows)
         free, tracks = session.apply(_job, "replay.replay", *arguments)
     for failure in filter(None, (each.failure for each in tracks)):
-        failure.message = scrub(failure.message)
+        failure.message = publishable(failure.message)
     shared = {name: digest for name, digest in side.fingerprints.items() if name not in ("function", "draft")}
     public = dict(settings) | settings.public()
     return Evidence(
@@ -186,6 +192,7 @@ def replay_calls(watching: Watching, inputs: Inputs, settings: Settings) -> Evid
     )
 
 
+@step
 def time_processor(evidence: Evidence, settings: Settings) -> list[Timing]:
     """Free and constrained decoding take turns after a warm-up, on the case where both outputs are longest."""
     masks = evidence.masks
@@ -205,6 +212,6 @@ def time_processor(evidence: Evidence, settings: Settings) -> list[Timing]:
                         seconds = bench(*jobs[timing.work], constrained)
                         (timing.candidate if constrained else timing.stock).extend([seconds] if repeat else [])
     except ParityError as error:
-        evidence.notes.append(scrub(f"Latency could not be measured ({error})."))
+        evidence.notes.append(f"Latency could not be measured ({publishable(error)}).")
         return []
     return timings

@@ -26,8 +26,10 @@ from parity_lib.evidence.trace import Errors, Trace, estimate
 from parity_lib.precision import coarser
 from parity_lib.progress import track
 from parity_lib.settings import CACHING, Settings
+from parity_lib.steps import step
 
 
+@step
 def measure(recording: Recording, inputs: Inputs, settings: Settings, shared: Reference | None = None) -> Evidence:
     """Have the reference score the very tokens that the candidate ran and generated, and measure the floor on them.
 
@@ -61,6 +63,8 @@ def measure(recording: Recording, inputs: Inputs, settings: Settings, shared: Re
         words = spell(reference.checkpoint, inputs, [], [block.reference for rung in rungs for block in rung.blocks])
         if reference.checkpoint.mlx_quantized:
             notes.append("The checkpoint exists only quantized, so the reference holds its dequantized weights.")
+    if len(rungs) == 2:
+        rungs[1].other_code = _other_code(rungs[0], rungs[1], runs[1])
     own = recording.own
     template = own.template if own else recording.inputs.fingerprints["template"]
     stop_ids = recording.inputs.stop_ids if own is None or own.stop_ids is None else own.stop_ids
@@ -79,6 +83,15 @@ def measure(recording: Recording, inputs: Inputs, settings: Settings, shared: Re
         words=recording.words | words,
         notes=list(dict.fromkeys(notes)),
     )
+
+
+def _other_code(narrow: Rung, wide: Rung, rerun: Run) -> str | None:
+    """Fused kernels often leave float32 to other code, which says nothing of their logic."""
+    if wide.scores_as_stock and not narrow.scores_as_stock:
+        return f"it has the stock path's bits, which the {narrow.precision} run has not"
+    if rerun.not_run:
+        return f"it never called {', '.join(rerun.not_run[:3])}, which the {narrow.precision} run did"
+    return None
 
 
 def _require_one_vocabulary(candidate: Inputs, reference: Inputs) -> None:

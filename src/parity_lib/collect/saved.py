@@ -11,9 +11,11 @@ from parity_lib.evidence.records import Evidence
 from parity_lib.evidence.storage import load_evidence
 from parity_lib.privacy import public_name
 from parity_lib.settings import Settings
+from parity_lib.steps import step
 from parity_lib.thresholds import Thresholds
 
 
+@step
 def gather_saved(settings: Settings) -> Evidence:
     """What `evidence` names or, without it, the recording `candidate` beside the recording `reference`."""
     if settings.evidence is None:

@@ -148,7 +148,7 @@ class Bench:
     def save(self) -> None:
         for name in self.unsaved:
             path = self.folder / f"{name}.safetensors"
-            save_file({"outputs": np.ascontiguousarray(self.known[name])}, path, {"digest": "", "missing_rows": "0"})
+            save_file({"outputs": np.ascontiguousarray(self.known[name])}, path)
             cache.keep(path)
 
 

@@ -2,6 +2,7 @@
 
 import atexit
 import errno
+import math
 import os
 import signal
 import subprocess
@@ -10,18 +11,22 @@ import threading
 import time
 import traceback
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from multiprocessing import Pipe
 from multiprocessing.connection import Connection
-from typing import Any, cast
+from typing import Any, NoReturn, cast
 
 import cloudpickle
 from safetensors import SafetensorError
 
+from parity_lib import janitor
+from parity_lib.engines.float32 import NO_TF32
 from parity_lib.engines.session import Session
 from parity_lib.engines.spec import LAYA, TORCH, EngineSpec, parse_engine
-from parity_lib.errors import EngineError, ParityError
+from parity_lib.errors import EngineError, EngineLostError, ParityError
 from parity_lib.fingerprints import PACKAGE
+from parity_lib.privacy import foreign, public_name, terminal, terminal_descriptor
+from parity_lib.progress import HEADLESS
 
 QUIET = {
     "TRANSFORMERS_VERBOSITY": "error",
@@ -39,11 +44,16 @@ SERVE = (
 )
 
 
+POLL_SECONDS = 0.2
+
+
 class _Host:
     """Passes method calls on to a `Session`, and turns whatever goes wrong there into one message."""
 
-    def __init__(self, role: str, owns_process: bool = False) -> None:
-        self.role = role
+    role = ""
+    timeout = math.inf
+
+    def __init__(self, owns_process: bool) -> None:
         self.session = Session(owns_process)
 
     def __getattr__(self, method: str) -> Any:
@@ -59,51 +69,137 @@ class _Host:
             no_room = isinstance(error, SafetensorError) or getattr(error, "errno", None) in NO_ROOM
             raise (ParityError if no_room else EngineError)(f"{self.role}: {_describe(error)}") from error
 
+    def timed_out(self) -> EngineLostError:
+        return EngineLostError(
+            f"{self.role}: it did not finish a call in {self.timeout:g} seconds; if it is only slow, raise timeout"
+        )
+
     def close(self) -> None:
         self.session.unload()
 
 
+class _Alarm(BaseException):
+    """No `except Exception` in the user's code stops it."""
+
+
+class _Here(_Host):
+    """A live function, in the caller's process."""
+
+    def __init__(self) -> None:
+        super().__init__(owns_process=False)
+        for name, value in NO_TF32.items():
+            os.environ.setdefault(name, value)
+
+    def call(self, method: str, arguments: tuple[Any, ...]) -> Any:
+        try:
+            with _alarm(self.timeout), _output_off_the_report():
+                return super().call(method, arguments)
+        except _Alarm:
+            raise self.timed_out() from None
+
+
+@contextmanager
+def _alarm(seconds: float) -> Iterator[None]:
+    """Only the main thread can be interrupted, and a timer that someone else has set is left to them."""
+
+    def ring(*_: Any) -> NoReturn:
+        raise _Alarm
+
+    if threading.current_thread() is not threading.main_thread() or signal.getitimer(signal.ITIMER_REAL)[0]:
+        yield
+        return
+    handler = signal.signal(signal.SIGALRM, ring)
+    signal.setitimer(signal.ITIMER_REAL, seconds if math.isfinite(seconds) else 0)
+    try:
+        yield
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        signal.signal(signal.SIGALRM, handler)
+
+
+@contextmanager
+def _output_off_the_report() -> Iterator[None]:
+    """Under `parity run`, a cell's output is published. Elsewhere it is the user's own, and a debugger needs it."""
+    if HEADLESS not in os.environ:
+        yield
+        return
+    stream, stdout = terminal(), os.dup(1)
+    os.dup2(stream.fileno(), 1)
+    try:
+        with redirect_stdout(stream), redirect_stderr(stream):
+            yield
+    finally:
+        stream.flush()
+        os.dup2(stdout, 1)
+        os.close(stdout)
+
+
 class _Process(_Host):
-    def __init__(self, role: str) -> None:
-        self.role = role
+    def __init__(self) -> None:
         self.pipe, theirs = Pipe()
+        self.lost: EngineLostError | None = None
+        family, output = janitor.new_family(), terminal_descriptor()
         with theirs:
             # -P: a torch.py in the working directory must not stand in for torch.
             self.process = subprocess.Popen(
                 [sys.executable, "-P", "-c", SERVE, str(theirs.fileno()), *filter(None, sys.path)],
                 pass_fds=[theirs.fileno()],
                 stdin=subprocess.DEVNULL,
-                env=QUIET | dict(os.environ),
+                stdout=output,
+                stderr=output,
+                env=QUIET | dict(os.environ) | NO_TF32 | family,
                 start_new_session=True,
             )
+        self.family = self.process.pid, family[janitor.FAMILY]
+        janitor.watch(self.family)
 
     def call(self, method: str, arguments: tuple[Any, ...]) -> Any:
+        if self.lost:
+            raise self.lost
         request = cloudpickle.dumps((self.role, method, arguments))
         try:
-            self.pipe.send_bytes(request)
-            result = self.pipe.recv()
-        except (EOFError, ConnectionError):
-            status = self.process.wait()
-            how = f"was killed by {signal.Signals(-status).name}" if status < 0 else f"exited with status {status}"
-            hint = "; it may have run out of memory" if status == -signal.SIGKILL else ""
-            raise ParityError(f"{self.role}: its process {how}{hint}") from None
-        except BaseException:  # after an interrupt, its next answer would be to this question
+            result = self._ask(request)
+        except BaseException as error:  # after an interrupt, its next answer would be to this question
+            self.lost = error if isinstance(error, EngineLostError) else None
             self.close()
             raise
         if isinstance(result, ParityError):
             raise result
         return result
 
+    def _ask(self, request: bytes) -> Any:
+        """A child of the process may hold the pipe open, so a silent pipe does not show that the process lives."""
+        deadline = time.monotonic() + self.timeout
+        try:
+            self.pipe.send_bytes(request)
+            while not self.pipe.poll(POLL_SECONDS):
+                if not self.alive:
+                    raise EOFError
+                if time.monotonic() > deadline:
+                    raise self.timed_out()
+            return self.pipe.recv()
+        except (EOFError, ConnectionError):
+            self.close()
+            status = self.process.returncode
+            how = f"was killed by {signal.Signals(-status).name}" if status < 0 else f"exited with status {status}"
+            hint = "; it may have run out of memory" if status == -signal.SIGKILL else ""
+            raise EngineLostError(f"{self.role}: its process {how}{hint}") from None
+
     @property
     def alive(self) -> bool:
         return self.process.poll() is None
 
     def close(self) -> None:
+        if self.pipe.closed:
+            return
         self.pipe.close()
         try:
             self.process.wait(timeout=0.5)
         except subprocess.TimeoutExpired:
-            self.process.kill()
+            pass
+        finally:
+            janitor.end_family(*self.family)
+            janitor.release(self.family)
             self.process.wait()
 
 
@@ -112,14 +208,13 @@ _idle: list[_Process] = []
 
 
 @contextmanager
-def open_session(engine: EngineSpec, role: str) -> Iterator[Session]:
+def open_session(engine: EngineSpec, role: str, timeout: float = math.inf) -> Iterator[Session]:
     """A session for this engine. Only a candidate that is a live Python function runs in the caller's process."""
     clean = engine in STOCK
     host: _Host
-    if clean and _idle and (host := _idle.pop()).alive:
-        host.role = role
-    else:
-        host = _Host(role) if callable(engine.function) and role == "candidate" else _Process(role)
+    if not (clean and _idle and (host := _idle.pop()).alive):
+        host = _Here() if callable(engine.function) and role == "candidate" else _Process()
+    host.role, host.timeout = role, timeout
     try:
         yield cast(Session, host)
     finally:
@@ -141,18 +236,16 @@ def _describe(error: BaseException) -> str:
     libraries = ("site-packages", str(PACKAGE), sys.base_prefix, "<")
     frames = traceback.extract_tb(error.__traceback__)
     own = [frame for frame in frames if not any(part in frame.filename for part in libraries)]
-    where = f" ({own[-1].filename}, line {own[-1].lineno})" if own else ""
-    message = " ".join(str(error).split())
-    if "trust_remote_code" in message:
+    where = f" ({public_name(own[-1].filename)}, line {own[-1].lineno})" if own else ""
+    if "trust_remote_code" in str(error):
         return "this model needs code of its own to run; if you trust it, set trust_remote_code to true"
-    return f"{type(error).__name__}: {message}{where}"
+    return f"{type(error).__name__}: {foreign(error)}".removesuffix(": ") + where
 
 
 def serve(descriptor: int, search_path: list[str]) -> None:
     """The main loop of a session's process."""
     sys.path += [entry for entry in search_path if entry not in sys.path]
-    threading.Thread(target=_exit_with, args=[os.getppid()], daemon=True).start()
-    pipe, host = Connection(descriptor), _Host("", owns_process=True)
+    pipe, host = Connection(descriptor), _Host(owns_process=True)
     while True:
         try:
             host.role, method, arguments = pipe.recv()
@@ -164,9 +257,3 @@ def serve(descriptor: int, search_path: list[str]) -> None:
             result = error
         sys.stdout.flush()
         pipe.send(result)
-
-
-def _exit_with(parent: int) -> None:
-    while os.getppid() == parent:
-        time.sleep(1)
-    os._exit(1)

@@ -15,6 +15,7 @@ from parity_lib.evidence.records import Timing
 from parity_lib.precision import EPSILON, Precision
 from parity_lib.progress import track
 from parity_lib.settings import Settings
+from parity_lib.steps import step
 
 MARGIN = 4096
 """Poisoned values on each side of every tensor."""
@@ -103,6 +104,7 @@ def _run_poisoned(kernel: Kernel, inputs: list[Any]) -> tuple[Any, bool]:
         return kernel.run(*placed), memory.overrun
 
 
+@step
 def try_kernels(kernels: Iterable[Kernel], settings: Settings) -> list[KernelTrial]:
     """Each kernel at each of its precisions. They run in this process, where a debugger can reach them."""
     trials = []
@@ -168,6 +170,7 @@ def _follow_nans(kernel: Kernel, inputs: list[Any]) -> tuple[int, int]:
 
 
 @torch.no_grad()
+@step
 def time_kernels(kernels: Iterable[Kernel], settings: Settings) -> list[Timing]:
     """Each kernel takes turns with torch on its last shape, at the report's dtype if it has that."""
     timings = []

@@ -115,6 +115,10 @@ class Run(BaseModel):
     """The coarsest format that holds the values of its logits."""
     quantized: bool = False
     sections: list[Section]
+    crashes: dict[Mode, str] = {}
+    """The passes that did not finish, and why."""
+    not_run: list[str] = []
+    """In a float32 rerun, the functions that only the 16-bit run called."""
     kernels: KernelUse | None = None
     reuse: Reuse | None = None
 
@@ -122,7 +126,7 @@ class Run(BaseModel):
         return next((section for section in self.sections if section.mode == mode), None)
 
     def rung(self, blocks: list["Block"], **more: Any) -> "Rung":
-        shared = self.model_dump(include={"asked", "precision", "presumed", "outputs", "kernels"})
+        shared = self.model_dump(include={"asked", "precision", "presumed", "outputs", "crashes", "kernels"})
         return Rung(**shared, blocks=blocks, reuse=self.reuse, **more)
 
 
@@ -139,6 +143,8 @@ class Side(BaseModel):
     kept_in_float32: list[str] = []
     speculation: dict[str, str] = {}
     """What drafted for it, and whose loop verified the drafts alone and in a batch."""
+    unloaded: str | None = None
+    """What shows that it did not run the checkpoint that it was given."""
 
 
 class OwnTokens(BaseModel):
@@ -237,11 +243,22 @@ class Rung(BaseModel):
     exact: bool = True
     """False where errors were estimated from traces."""
     blocks: list[Block]
+    crashes: dict[Mode, str] = {}
+    other_code: str | None = None
+    """In a float32 rerun, what shows that it ran other code than the 16-bit run."""
     kernels: KernelUse | None = None
     reuse: Reuse | None = None
 
     def block(self, mode: Mode) -> Block | None:
         return next((block for block in self.blocks if block.mode == mode), None)
+
+    @property
+    def scores_as_stock(self) -> bool:
+        """Whether its forward pass gave the very numbers of the stock path."""
+        block = self.block("forward")
+        if block is None or block.candidate is None or block.stock is None:
+            return False
+        return np.array_equal(block.candidate.sketch, block.stock.sketch, equal_nan=True)
 
     @property
     def compared(self) -> list[Block]:
@@ -294,6 +311,8 @@ class Evidence(BaseModel):
     conversion: Conversion | None = None
     diagnosis: Diagnosis | None = None
     server: Served | None = None
+    _sources: dict[str, Any] | None = PrivateAttr(default=None)
+    """Where one call made all of it: the files that it read, as they were then."""
 
     def __repr__(self) -> str:
         if instead := self.masks or self.scoreboard:

@@ -12,7 +12,7 @@ from safetensors import SafetensorError
 from safetensors.numpy import load, save
 
 from parity_lib.arrays import Array
-from parity_lib.documents import DIGEST, MOST_BYTES, read_bytes, read_json, read_record, with_digest
+from parity_lib.documents import DIGEST, MOST_BYTES, read_bytes, read_record, with_digest
 from parity_lib.engines.spec import RECORDING_FILE
 from parity_lib.errors import ParityError, explain
 from parity_lib.evidence.records import Evidence, Recording
@@ -44,8 +44,6 @@ def load_evidence(folder: str | Path) -> Evidence:
     """Read the evidence of the report in this folder."""
     path = Path(folder) / "evidence" / EVIDENCE_FILE
     document = read_record(path, Evidence.model_fields["format"].default)
-    if DIGEST not in document:  # evidence may also come without a digest, and then with a bare list of turns
-        return _put_together(Evidence, path, document | {"timings": read_json(path.with_name(TIMINGS_FILE))})
     timings = read_record(path.with_name(TIMINGS_FILE), TIMINGS_FORMAT)
     if timings.get("of") != document[DIGEST]:
         raise ParityError(f"{path.with_name(TIMINGS_FILE)} belongs to another run; copy the whole folder again")

@@ -1,9 +1,9 @@
 """A report while its notebook runs: the parameters, the verdict's place at the top, and the final record."""
 
+import copy
 import os
-import re
 from collections.abc import Mapping
-from itertools import pairwise
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -13,41 +13,112 @@ from parity_lib.checks.result import Result
 from parity_lib.digests import forget_digests
 from parity_lib.errors import ParityError
 from parity_lib.fingerprints import PACKAGE
+from parity_lib.report import cells
 from parity_lib.report.folder import HANDOVER, VERDICT_FILE, claim, publish, result_files
 from parity_lib.report.pages import pending_html
-from parity_lib.review.sources import snapshot
-from parity_lib.settings import Settings, refuse_unknown
+from parity_lib.review.sources import file_stamps, snapshot
+from parity_lib.settings import Settings
+from parity_lib.steps import AGAIN, ReportRun, current_run
 
-INJECTED = "# Parameters\n"
+ALWAYS_READ = ("model", "candidate", "candidate_model", "workload", "require")
+"""To leave one of these at its default would be to judge something else, so they count in any cell."""
+PLAIN = (str, int, float, list, tuple, dict, os.PathLike, type(None))
+PENDING = {"text/html": pending_html(), "text/plain": "no verdict yet"}
 
 
 class NotPassedError(ParityError):
     """Raised by a notebook's last cell, so that plain papermill fails unless the verdict passes."""
 
 
-class Report:
+class Report(ReportRun):
     """Make one in the cell after the parameters, as `Report(globals())`, and end the notebook with `finish`."""
 
     def __init__(self, namespace: Mapping[str, Any]) -> None:
-        _refuse_misspelt(namespace.get("In", []))
+        if earlier := current_run():
+            earlier.unfinished.add("parity.Report")  # if this one is refused, its variable keeps the earlier one
+        self._namespace, self._linear = namespace, HANDOVER in os.environ
+        self._history: list[str] = namespace.get("In", [])
+        """IPython adds each cell to it as that runs."""
+        self._names = self._parameter_names()
+        self._given = self._values()
         forget_digests()
-        # When the notebook is run again, a name such as `evidence` still holds what a later cell made.
-        names = [name for name in Settings.model_fields if name in namespace]
-        self.settings = Settings(**{name: namespace[name] for name in names if not _is_ours(namespace[name])})
-        if self.settings.out_folder and HANDOVER not in os.environ:
+        self.settings = Settings(**self._given)
+        if self.settings.out_folder and not self._linear:
             claim(self.settings.out_folder)
-        self._sources = snapshot(dict(self.settings))
-        self._verdict = display(
-            {"text/html": pending_html(), "text/plain": "no verdict yet"}, raw=True, display_id=True
-        )
+        self._stamps, self._sources = file_stamps(dict(self.settings)), snapshot(dict(self.settings))
+        super().__init__()
+        self.adopt(self.settings)
+        self._verdict = display(PENDING, raw=True, display_id=True)
+
+    def _parameter_names(self) -> set[str]:
+        history, declared = self._history, self._declared()
+        cells.refuse_injected(history)
+        if not self._linear:  # `parity run` has read the whole notebook
+            cells.refuse_unused(cells.misspelt(cells.literal_names(history)), self._other_cells() + self._saved_cells())
+        if not declared:
+            return set(Settings.model_fields)
+        names = Settings.model_fields.keys() & {*declared, *cells.assigned(history[-1]), *ALWAYS_READ}
+        others = Settings.model_fields.keys() & self._namespace.keys() - names
+        for name in sorted(name for name in others if not _is_ours(self._namespace[name])):
+            print(f'The variable "{name}" is not set in the parameters cell, so it is not taken for a parameter.')
+        return names
+
+    def _declared(self) -> list[str]:
+        return [name for cell in cells.parameter_cells(self._history) for name in cells.assigned(cell)]
+
+    def _other_cells(self) -> list[str]:
+        """Those that have run, but for any version of the parameters cell."""
+        declared = set(self._declared())
+        return [cell for cell in self._history if 2 * len(declared & set(cells.assigned(cell))) <= len(declared)]
+
+    def _saved_cells(self) -> list[str]:
+        """JupyterLab tells the kernel which notebook it serves."""
+        if "__session__" not in self._namespace:
+            return []
+        from parity_lib.report.notebooks import code_cells, read_notebook
+
+        with suppress(ParityError):
+            return code_cells(read_notebook(Path(self._namespace["__session__"])))
+        return []
+
+    def _values(self) -> dict[str, Any]:
+        """When the notebook is run again, a name such as `evidence` still holds what a later cell made."""
+        values = {name: self._namespace[name] for name in self._names if name in self._namespace}
+        return {
+            name: copy.deepcopy(value) if isinstance(value, list | dict) else value
+            for name, value in values.items()
+            if not _is_ours(value)
+        }
+
+    def changed(self) -> str | None:
+        # Under `parity run` the cells run once and in order, so a later cell may reuse a parameter's name.
+        for name, value in {} if self._linear else self._values().items():
+            then = self._given.get(name, Settings.model_fields[name].default)
+            if (isinstance(value, PLAIN) or callable(then)) and value != then:
+                return f'the parameter "{name}" has changed since the report began'
+        if not self._linear and (added := Settings.model_fields.keys() & set(self._declared()) - self._names):
+            return f'the parameter "{min(added)}" was added after the report began'
+        now = file_stamps(dict(self.settings))
+        if edited := [name for name in now | self._stamps if now.get(name) != self._stamps.get(name)]:
+            return f'the file that "{edited[0]}" names has changed since the report began'
+        return None
+
+    def withdraw(self) -> None:
+        if self._verdict is not None:
+            self._verdict.update(PENDING, raw=True)
 
     def finish(self, result: Result) -> None:
         """Save the verdict and its evidence, and show the verdict at the top."""
         handover = os.environ.get(HANDOVER)
         if handover and Path(handover, VERDICT_FILE).exists():
             raise ParityError("report.finish ran twice, and a report has one verdict; run the notebook once for each")
+        try:
+            self._require_own(result)
+        except ParityError:
+            self.withdraw()
+            raise
         if folder := Path(handover) if handover else self.settings.out_folder:
-            publish(folder, result_files(result, self._sources))
+            publish(folder, result_files(result, result.evidence._sources or self._sources))
         if self._verdict is not None:
             self._verdict.update(result)
         if handover:
@@ -57,17 +128,15 @@ class Report:
             raise NotPassedError(repr(result))
         print(f"{result!r}\nThe checks and notes are at the top.")
 
+    def _require_own(self, result: Result) -> None:
+        if current_run() is not self:
+            raise ParityError(f"another report has begun since this one; {AGAIN}")
+        self.require_current("report.finish", result, result.evidence)
+        if self.unfinished:
+            raise ParityError(f"{min(self.unfinished)} did not finish; run its cell again, and all the cells below it")
+        if not self._linear:
+            cells.refuse_unused(cells.literal_names(self._history), self._other_cells())
+
 
 def _is_ours(value: Any) -> bool:
     return type(value).__module__.startswith(f"{PACKAGE.name}.")
-
-
-def _refuse_misspelt(cells: list[str]) -> None:
-    """papermill only warns of a parameter that the notebook lacks. Its cell follows the one that declares them."""
-    for declared, injected in pairwise(cells):
-        if injected.startswith(INJECTED) and _assigned(declared).keys() & Settings.model_fields.keys():
-            refuse_unknown(_assigned(injected), _assigned(declared))
-
-
-def _assigned(source: str) -> dict[str, None]:
-    return dict.fromkeys(re.findall(r"^(\w+)\s*(?::[^=\n]+)?=", source, re.MULTILINE))

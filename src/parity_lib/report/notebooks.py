@@ -1,6 +1,5 @@
 """Find a notebook, read the parameters that it declares, and check the values given for them."""
 
-import ast
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -13,6 +12,7 @@ from parity_lib.documents import read_bytes
 from parity_lib.engines.spec import is_url
 from parity_lib.errors import ParityError, explain, suggest
 from parity_lib.fingerprints import PACKAGE
+from parity_lib.report.cells import literals
 from parity_lib.settings import Settings, refuse_unknown
 
 
@@ -50,28 +50,10 @@ def declared_parameters(notebook: Any) -> dict[str, Any]:
     return literals(cells[0].source) if cells else {}
 
 
-def literals(source: str) -> dict[str, Any]:
-    """The names that a parameters cell sets. A value derived there would keep its default when another is injected."""
-    found = {}
-    try:
-        for statement in ast.parse(source).body:
-            match statement:
-                case ast.Assign([ast.Name(name)], value) | ast.AnnAssign(ast.Name(name), _, ast.expr() as value):
-                    found[name] = _literal(value)
-                case _:
-                    raise SyntaxError("not an assignment", ("", statement.lineno, 0, ""))
-    except SyntaxError as error:
-        raise ParityError(
-            f"line {error.lineno} of the parameters cell is not `name = literal`; derive values in a later cell"
-        ) from None
-    return found
-
-
-def _literal(node: ast.expr) -> Any:
-    try:
-        return ast.literal_eval(node)
-    except ValueError:
-        raise SyntaxError("not a literal", ("", node.lineno, 0, "")) from None
+def code_cells(notebook: Any) -> list[str]:
+    """But for the parameters cell."""
+    cells = (cell for cell in notebook.cells if cell.cell_type == "code")
+    return [cell.source for cell in cells if "parameters" not in cell.metadata.get("tags", [])]
 
 
 def resolve(declared: Mapping[str, Any], given: Mapping[str, Any]) -> tuple[Settings, dict[str, Any]]:

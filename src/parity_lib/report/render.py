@@ -1,17 +1,14 @@
 """Make an executed notebook fit to publish, and turn it into one self-contained page."""
 
 import hashlib
-import re
 from collections.abc import Mapping
+from pathlib import PurePath
 from typing import Any
 
 from nbconvert import HTMLExporter
 
-from parity_lib.privacy import public_name, scrub
+from parity_lib.privacy import scrub
 from parity_lib.report import TEMPLATES
-
-QUOTED_PATH = re.compile(r"""(["'])((?:/|~/|\.\./)[^"'\n]*/[^"'\n]*)\1""")
-"""A path in a string literal, where it may hold spaces."""
 
 
 def clean(notebook: Any, parameters: Mapping[str, Any]) -> None:
@@ -26,7 +23,7 @@ def clean(notebook: Any, parameters: Mapping[str, Any]) -> None:
         if "injected-parameters" in tags:
             lines = [f"{name} = {value!r}" for name, value in parameters.items()]
             cell.source = "\n".join(["# Parameters", *lines])
-        cell.source = scrub(QUOTED_PATH.sub(lambda match: f"{match[1]}{public_name(match[2])}{match[1]}", cell.source))
+        cell.source = scrub(cell.source)
         if "id" in cell:
             cell.id = hashlib.sha256(f"{number} {cell.source}".encode()).hexdigest()[:8]
         if cell.cell_type == "code":
@@ -44,7 +41,8 @@ def _belongs(output: Any) -> bool:
     return any(output.data.values()) and "application/vnd.jupyter.widget-view+json" not in output.data
 
 
-def to_html(notebook: Any, title: str) -> str:
+def to_html(notebook: Any, verdict: Mapping[str, Any]) -> str:
+    title = f"{verdict['verdict']} · {PurePath(verdict.get('notebook', {}).get('name', 'report')).stem}"
     exporter = HTMLExporter(
         template_name="basic", template_file=str(TEMPLATES / "report.html.j2"), exclude_anchor_links=True
     )

@@ -4,7 +4,6 @@ import json
 import logging
 import os
 import sys
-import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -17,8 +16,10 @@ from nbclient.exceptions import DeadKernelError
 
 from parity_lib.errors import ParityError
 from parity_lib.evidence.storage import TIMINGS_FILE
-from parity_lib.privacy import public_name
+from parity_lib.janitor import temporary_folder
+from parity_lib.privacy import foreign, public_name
 from parity_lib.progress import HEADLESS
+from parity_lib.report.cells import refuse_unused
 from parity_lib.report.folder import (
     HANDOVER,
     HTML_FILE,
@@ -29,9 +30,9 @@ from parity_lib.report.folder import (
     publish,
     verdict_file,
 )
-from parity_lib.report.notebooks import declared_parameters, find_notebook, read_notebook, resolve, shipped
+from parity_lib.report.notebooks import code_cells, declared_parameters, find_notebook, read_notebook, resolve, shipped
 from parity_lib.report.render import clean, to_html
-from parity_lib.report.seal import SEAL, fingerprint_source, seal
+from parity_lib.report.seal import SEAL, fingerprint_page, fingerprint_source, seal
 
 KERNEL = "python3"
 
@@ -50,6 +51,7 @@ def run_notebook(name: str, parameters: Mapping[str, Any]) -> tuple[dict[str, An
     path = find_notebook(name)
     notebook = read_notebook(path)
     declared = declared_parameters(notebook)
+    refuse_unused(declared, code_cells(notebook))
     settings, injected = resolve({"out": None} | declared, parameters)
     injected.pop("out", None)
     folder = settings.out_folder or Path("outputs", path.stem)
@@ -57,7 +59,7 @@ def run_notebook(name: str, parameters: Mapping[str, Any]) -> tuple[dict[str, An
     if path.resolve() == (folder / NOTEBOOK_FILE).resolve():
         raise ParityError(f'the report would replace "{path}" itself; choose another --out')
 
-    with tempfile.TemporaryDirectory(prefix="parity-") as temporary:
+    with temporary_folder() as temporary:
         handover = Path(temporary, "record")
         executed = _execute(notebook, injected, handover)
         if not (handover / VERDICT_FILE).is_file():
@@ -69,9 +71,10 @@ def run_notebook(name: str, parameters: Mapping[str, Any]) -> tuple[dict[str, An
     source = {"name": name if name in shipped() else public_name(name), "source": fingerprint_source(notebook)}
     files[VERDICT_FILE] = verdict_file(json.loads(files[VERDICT_FILE]) | {"notebook": source}, dict.fromkeys(RENDERED))
     verdict = json.loads(files[VERDICT_FILE])
-    executed.metadata[SEAL] = seal(executed, verdict, json.loads(files[f"evidence/{TIMINGS_FILE}"]))
+    files[HTML_FILE] = to_html(executed, verdict).encode()
+    timings = json.loads(files[f"evidence/{TIMINGS_FILE}"])
+    executed.metadata[SEAL] = seal(executed, verdict, timings) | {"page": fingerprint_page(files[HTML_FILE])}
     files[NOTEBOOK_FILE] = f"{nbformat.writes(executed)}\n".encode()
-    files[HTML_FILE] = to_html(executed, f"{verdict['verdict']} · {path.stem}").encode()
     publish(folder, files)
     return verdict, folder
 
@@ -96,8 +99,9 @@ def _execute(notebook: Any, parameters: dict[str, Any], handover: Path) -> Any:
             stderr_file=sys.stderr,
         )
     except papermill.PapermillExecutionError as error:
-        own = error.ename in ("ParityError", "EngineError")
-        raise ParityError(error.evalue if own else f"cell {error.exec_count}: {error.ename}: {error.evalue}") from None
+        own = error.ename in ("ParityError", "EngineError", "EngineLostError")
+        message = error.evalue if own else f"cell {error.exec_count}: {error.ename}: {foreign(error.evalue)}"
+        raise ParityError(message) from None
     except DeadKernelError:
         raise ParityError("the notebook's kernel died; it may have run out of memory") from None
     finally:

@@ -12,7 +12,7 @@ def add_commands(commands: Any) -> None:
     verify = commands.add_parser(
         "verify",
         help="recompute a report from its evidence, with no model or network",
-        epilog="Exit status: 0 verified or only stale, 1 damaged, 2 no report there, 3 stale under --current.",
+        epilog="Exit status: 0 verified or stale, 1 damaged or overturned, 2 no report there, 3 stale under --current.",
     )
     verify.add_argument("folders", nargs="+", type=Path, metavar="DIR", help="a report, or a folder of reports")
     verify.add_argument("--current", action="store_true", help="fail for a report that is stale, too")
@@ -49,7 +49,7 @@ def _verify(options: argparse.Namespace) -> int:
     for folder in [report for given in options.folders for report in reports_in(given)]:
         print(repr(found := verify(folder, **where)), flush=True)
         states.add(found.state)
-    return DAMAGED if "damaged" in states else STALE if options.current and "stale" in states else 0
+    return DAMAGED if states & {"damaged", "overturned"} else STALE if options.current and "stale" in states else 0
 
 
 def _diff(options: argparse.Namespace) -> int:

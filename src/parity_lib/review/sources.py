@@ -1,12 +1,15 @@
 """Has anything that a report was made from changed since? It looks only on this machine's disk."""
 
 import importlib.util
+import re
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from parity_lib.checks.verdicts import RULES
+from parity_lib.digests import Stamp, stamp
 from parity_lib.engines.checkpoint import Checkpoint
 from parity_lib.engines.spec import RECORDING_FILE
 from parity_lib.errors import ParityError
@@ -30,27 +33,39 @@ class Source:
 def snapshot(parameters: Mapping[str, Any]) -> dict[str, Any]:
     """The fingerprints of parity's code, and of each file that a parameter names. Checkpoints have their own."""
     found = {name: _fingerprint(name, value) for name, value in parameters.items() if name not in (*CHECKPOINTS, "out")}
-    return {"code": fingerprint_code(), "files": {name: digest for name, digest in found.items() if digest}}
+    files = {name: digest for name, digest in found.items() if digest}
+    return {"code": fingerprint_code(), "rules": RULES, "files": files}
+
+
+def file_stamps(parameters: Mapping[str, Any]) -> dict[str, Stamp]:
+    """A quick way to see that `snapshot` would still find the same."""
+    files = {name: _file(value) for name, value in parameters.items() if name not in (*CHECKPOINTS, "out")}
+    return {name: stamp(file) for name, file in files.items() if file}
+
+
+def _file(value: Any) -> Path | None:
+    if not isinstance(value, str) or "://" in value:
+        return None
+    with suppress(OSError, RuntimeError, ValueError):  # any text may be given, and most is not a path
+        path = Path(value.rpartition(":")[0] if ".py:" in value else value).expanduser()
+        files = [path, path / RECORDING_FILE, path / "evidence" / "evidence.json"]
+        if re.fullmatch(r"[\w.]+:[^\W\d]\w*", value) and ".py:" not in value:
+            files.append(_file_of(value.partition(":")[0]))
+        return next((file for file in files if file.is_file()), None)
+    return None
 
 
 def _fingerprint(parameter: str, value: Any) -> str | None:
-    if not isinstance(value, str) or "://" in value:
+    if (file := _file(value)) is None:
         return None
     try:
-        path = Path(value.rpartition(":")[0] if ".py:" in value else value).expanduser()
-        if parameter == "workload" and path.is_file():
-            return load_workload(path).fingerprint
-        files = [path, path / RECORDING_FILE, path / "evidence" / "evidence.json"]
-        return next((fingerprint_file(file) for file in files if file.is_file()), None)
-    except ParityError:
+        return load_workload(file).fingerprint if parameter == "workload" else fingerprint_file(file)
+    except (ParityError, OSError):
         return "unreadable"
-    except (OSError, RuntimeError, ValueError):  # any text may be given, and most is not a path
-        return None
 
 
-def code_of(verdict: Mapping[str, Any], evidence: Evidence) -> Source:
-    then = verdict.get("sources", evidence.reference.fingerprints)["code"]
-    return Source("parity's code", then, fingerprint_code())
+def code_of(verdict: Mapping[str, Any]) -> Source:
+    return Source("parity's code", verdict["sources"]["code"], fingerprint_code())
 
 
 def sources(verdict: Mapping[str, Any], evidence: Evidence, where: Mapping[str, Any]) -> Iterator[Source]:
@@ -59,7 +74,7 @@ def sources(verdict: Mapping[str, Any], evidence: Evidence, where: Mapping[str, 
     if notebook := verdict.get("notebook"):
         name = str(given.get("notebook", notebook["name"]))
         yield Source(f'the notebook "{name}"', notebook["source"], _notebook(name))
-    files = verdict.get("sources", {}).get("files", {})
+    files = verdict["sources"]["files"]
     for parameter, digest in files.items():
         yield Source(f'the {parameter} "{given.get(parameter)}"', digest, _fingerprint(parameter, given.get(parameter)))
     if "evidence" in files:

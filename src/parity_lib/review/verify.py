@@ -1,7 +1,6 @@
 """Recompute a report from its evidence, and tell one that is damaged from one that is only out of date."""
 
 import hashlib
-import html
 import json
 import math
 import re
@@ -13,13 +12,17 @@ from typing import Any
 
 from parity_lib.checks.judge import judge
 from parity_lib.checks.result import VERDICT_FORMAT, Result
-from parity_lib.documents import DIGEST, read_bytes, read_json, read_record
+from parity_lib.checks.verdicts import RULES
+from parity_lib.documents import read_bytes, read_json, read_record
 from parity_lib.errors import ParityError
 from parity_lib.evidence.storage import MOST_ARRAY_BYTES, TIMINGS_FILE, load_evidence
 from parity_lib.report.folder import HTML_FILE, NOTEBOOK_FILE, OWN_FILES, VERDICT_FILE, derived_files
 from parity_lib.report.notebooks import read_notebook
-from parity_lib.report.seal import SEAL, seal
+from parity_lib.report.seal import SEAL
+from parity_lib.review.rendered import broken_seal, has_banner, is_page_of, shows_verdict
+from parity_lib.review.scoreboard import contradictions, unrecomputed
 from parity_lib.review.sources import code_of, sources
+from parity_lib.steps import apart
 from parity_lib.thresholds import Thresholds
 
 FIGURE = re.compile(r"(?<![A-Za-z\d])\d[\d,]*(?:\.\d+)?(?:e[+-]?\d+)?")
@@ -32,36 +35,40 @@ class Verification:
     verdict: str | None = None
     damaged: list[str] = field(default_factory=list)
     """Where the evidence, the verdict and the notebook do not belong together."""
+    overturned: list[str] = field(default_factory=list)
+    """It is as an earlier version wrote it, and this version reaches another verdict on its evidence."""
     stale: list[str] = field(default_factory=list)
     """What the report was made from, and has changed since."""
     unchecked: list[str] = field(default_factory=list)
     """What it was made from, and is not on this machine."""
     remarks: list[str] = field(default_factory=list)
-    """On files in its folder that it does not vouch for."""
+    """On what it does not vouch for."""
 
     @property
     def state(self) -> str:
-        return "damaged" if self.damaged else "stale" if self.stale else "verified"
+        return next((state for state in ("damaged", "overturned", "stale") if getattr(self, state)), "verified")
 
     def __bool__(self) -> bool:
-        return not self.damaged
+        return not (self.damaged or self.overturned)
 
     def __repr__(self) -> str:
-        follows = "" if self.damaged else f'; the verdict "{self.verdict}" follows from its evidence'
-        lines = [f"{kind}: {line}" for kind in ("damaged", "stale", "unchecked") for line in getattr(self, kind)]
+        follows = "" if not self else f'; the verdict "{self.verdict}" follows from its evidence'
+        kinds = ("damaged", "overturned", "stale", "unchecked")
+        lines = [f"{kind}: {line}" for kind in kinds for line in getattr(self, kind)]
         return "\n  ".join([f"{self.folder}: {self.state}{follows}", *lines, *self.remarks])
 
 
-def verify(folder: str | Path, staleness: bool = True, **where: Any) -> Verification:
+def verify(folder: str | Path, staleness: bool = True, page: bool = True, **where: Any) -> Verification:
     """`where` may say where a parameter's file or model, or the `notebook`, is now.
 
-    Without `staleness`, nothing outside the folder is read.
+    Without `staleness`, nothing outside the folder is read. Without `page`, report.html is not looked at.
     """
     found = Verification(Path(folder).expanduser())
     if not _is_report(found.folder):
         raise ParityError(f'"{folder}" holds no report: it has no {VERDICT_FILE}')
     try:
-        _examine(found, where if staleness else None)
+        with apart():
+            _examine(found, where if staleness else None, page)
     except ParityError as error:
         found.damaged.append(str(error))
     except (LookupError, TypeError, ValueError, AttributeError, AssertionError) as error:
@@ -80,7 +87,7 @@ def _is_report(folder: Path) -> bool:
     return any((folder / name).exists() for name in (VERDICT_FILE, NOTEBOOK_FILE, "evidence/evidence.json"))
 
 
-def _examine(found: Verification, where: Mapping[str, Any] | None) -> None:
+def _examine(found: Verification, where: Mapping[str, Any] | None, page: bool) -> None:
     folder = found.folder
     saved = read_record(folder / VERDICT_FILE, VERDICT_FORMAT)
     found.verdict = saved["verdict"]
@@ -88,28 +95,56 @@ def _examine(found: Verification, where: Mapping[str, Any] | None) -> None:
     if found.damaged:
         return
     result = judge(load_evidence(folder))
-    code = code_of(saved, result.evidence)
+    code = code_of(saved)
     made_from = [] if where is None else [code, *sources(saved, result.evidence, where)]
     found.stale += [f"{each.what} has changed" for each in made_from if each.now not in (None, each.then)]
     found.unchecked += [f"{each.what} is not on this machine" for each in made_from if each.now is None]
 
     same_code = code.now == code.then
-    # Another version of parity may choose other words. It may not reach other verdicts or figures.
-    words = same_code or DIGEST not in saved
-    hint = "" if same_code else "; if that is because parity has changed, run the report again"
-    found.damaged += [f"{line}{hint}" for line in _disagreements(saved, result.to_dict(), words)]
-    found.damaged += _wrong_exports(folder, saved["files"], result)
+    older_rules = not same_code and saved["sources"].get("rules", 1) < RULES
+    # Another version of parity may choose other words. Under the same rules it may not reach other verdicts or figures.
+    disagreements = [*_disagreements(saved, result.to_dict(), words=same_code)]
+    disagreements += _wrong_exports(folder, saved["files"], result)
+    if not older_rules:
+        hint = "" if same_code else "; if that is because parity has changed, run the report again"
+        found.damaged += [f"{line}{hint}" for line in disagreements]
+    elif saved["verdict"] != result.verdict:
+        found.overturned.append(f'it says "{saved["verdict"]}", and by the rules of this version it is {result!r}')
+    else:
+        found.stale += disagreements
+    if board := result.evidence.scoreboard:
+        found.damaged += contradictions(board, result.evidence.thresholds)
+        found.remarks += unrecomputed(board, result.evidence.thresholds)
     if other := [name for name, value in result.evidence.thresholds if value != getattr(Thresholds(), name)]:
         # The evidence brings its own thresholds, and wider ones would pass anything.
         usual = judge(result.evidence.model_copy(update={"thresholds": Thresholds()}))
         problem = f"its thresholds ({', '.join(other)}) are not this version's, by which it is {usual.verdict}"
         (found.damaged if result.passed and not usual.passed else found.stale).append(problem)
-    if NOTEBOOK_FILE in saved["files"] or (folder / NOTEBOOK_FILE).exists():
-        found.damaged += _foreign_notebook(folder, saved)
-    if NOTEBOOK_FILE not in saved["files"] and (folder / NOTEBOOK_FILE).exists():
-        found.remarks.append(f"{NOTEBOOK_FILE} is not from parity run, so only the verdict that it shows was checked")
-    if (page := folder / HTML_FILE).is_file() and saved["sentence"] not in html.unescape(read_bytes(page).decode()):
-        found.remarks.append(f"{HTML_FILE} is left from another run; delete it, and build one with parity index --site")
+    if not found.damaged:
+        _examine_rendered(found, saved, page, older_rules)
+
+
+def _examine_rendered(found: Verification, saved: Mapping[str, Any], page: bool, older_rules: bool) -> None:
+    folder, notebook = found.folder, None
+    if (folder / NOTEBOOK_FILE).exists():
+        notebook = read_notebook(folder / NOTEBOOK_FILE, as_run=True)
+        if not shows_verdict(notebook, saved):
+            found.damaged.append(f"{NOTEBOOK_FILE} does not show this verdict, so it belongs to another run")
+        elif NOTEBOOK_FILE in saved["files"] or "notebook" in saved or SEAL in notebook.metadata:
+            found.damaged += broken_seal(notebook, saved, read_json(folder / "evidence" / TIMINGS_FILE))
+        else:
+            found.remarks.append(
+                f"{NOTEBOOK_FILE} is not from parity run, so only the verdict that it shows was checked"
+            )
+    if not (page and (folder / HTML_FILE).is_file()) or found.damaged:
+        return
+    data = read_bytes(folder / HTML_FILE)
+    if notebook and is_page_of(data, notebook, saved):
+        return
+    if older_rules and notebook and has_banner(data.decode(), saved):  # those versions kept no digest of the page
+        found.remarks.append(f"{HTML_FILE} is from another version, so only the verdict that it shows was checked")
+    else:
+        found.damaged.append(f"{HTML_FILE} was edited, or is left from another run; delete it")
 
 
 def _changed_files(folder: Path, listed: Mapping[str, str | None]) -> Iterator[str]:
@@ -178,20 +213,3 @@ def _close(one: Any, other: Any) -> bool:
         case (list(), list()):
             return len(one) == len(other) and all(map(_close, one, other))
     return bool(one == other)
-
-
-def _foreign_notebook(folder: Path, saved: Mapping[str, Any]) -> Iterator[str]:
-    notebook = read_notebook(folder / NOTEBOOK_FILE, as_run=True)
-    shown = [output.get("data", {}) for cell in notebook.cells for output in cell.get("outputs", [])]
-    banners = [data for data in shown if data.get("text/plain") == f"{saved['verdict']}: {saved['sentence']}"]
-    if not any(saved["sentence"] in html.unescape(data.get("text/html", "")) for data in banners):
-        yield f"{NOTEBOOK_FILE} does not show this verdict, so it belongs to another run"
-    elif (DIGEST in saved and NOTEBOOK_FILE in saved["files"]) or SEAL in notebook.metadata:
-        expected = seal(notebook, saved, read_json(folder / "evidence" / TIMINGS_FILE))
-        problems = {
-            "verdict": f"belongs to another run than {VERDICT_FILE}",
-            "timings": f"belongs to another run than {TIMINGS_FILE}",
-            "cells": "was edited, or run again, after the report was made",
-        }
-        wrong = [words for key, words in problems.items() if notebook.metadata.get(SEAL, {}).get(key) != expected[key]]
-        yield from (f"{NOTEBOOK_FILE} {words}" for words in wrong[:1])

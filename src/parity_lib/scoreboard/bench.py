@@ -21,13 +21,14 @@ from parity_lib.evidence.scoreboard import Judged, Margin, Outcome, PeerFigures,
 from parity_lib.evidence.scores import Scores
 from parity_lib.faults.registry import Fault
 from parity_lib.precision import Precision
-from parity_lib.privacy import scrub
+from parity_lib.privacy import publishable
 from parity_lib.scoreboard.effects import changes, effect_of
 from parity_lib.scoreboard.peers import peer_figures
 from parity_lib.scoreboard.plants import STOCK, Planted, UnfitError
 from parity_lib.scoreboard.reference import SharedReference
 from parity_lib.scoreboard.subsets import growing, tokens_run
 from parity_lib.settings import Settings
+from parity_lib.steps import step
 from parity_lib.workloads import Workload
 
 PARAMETERS = (
@@ -49,6 +50,7 @@ class Control:
 class Bench:
     """One model and workload, with the reference and the controls that the plants share."""
 
+    @step
     def __init__(self, workload: Workload, inputs: Inputs, plants: Sequence[Fault], settings: Settings) -> None:
         self.workload, self.inputs, self.settings = workload, inputs, settings
         self.decodes = inputs.task == "causal" and any(entry.kind not in SCORED_ONLY for entry in plants)
@@ -56,6 +58,7 @@ class Bench:
         self.reference = SharedReference(settings, inputs)
         self.controls: dict[tuple[Any, ...], Control] = {}
 
+    @step
     def run(self, entry: Fault) -> Outcome:
         """A plant that does not fit the model, or that raises, is recorded as such and does not stop the others."""
         parameters = dict(entry.parameters)
@@ -73,7 +76,7 @@ class Bench:
             return outcome.model_copy(update={"unfit": str(error).removeprefix("candidate: ")})
         except EngineError as error:
             control_of()  # if that raises too, the plant is not the cause, and the run stops
-            return outcome.model_copy(update={"error": scrub(str(error))})
+            return outcome.model_copy(update={"error": publishable(error)})
         control = control_of()
         outcome.about, outcome.control = candidate.about, control.verdict
         outcome.effect = effect_of(recording, control.recording)
@@ -131,6 +134,7 @@ class Bench:
         others = self.reference.whole_logits([self.inputs.span(case) for case in cases], precision)
         return peer_figures([path.logits for path in paths] for paths in zip(own, *others, strict=True))
 
+    @step
     def evidence(self, outcomes: Sequence[Outcome]) -> Evidence:
         reference, public = self.reference.serving(self.settings, self.inputs), self.settings.public()
         reference.exact([self.inputs.span(0)], None)  # so that it is described, even if no plant fitted

@@ -13,6 +13,7 @@ from parity_lib.evidence.scoreboard import Kind
 from parity_lib.faults.registry import Fault, NotApplicableError, Surroundings, Value, faults
 from parity_lib.precision import Precision
 from parity_lib.settings import Settings
+from parity_lib.steps import step
 
 KINDS: tuple[Kind, ...] = get_args(Kind)
 STOCK = Fault("stock", lambda site: None)
@@ -22,6 +23,7 @@ class UnfitError(ParityError):
     """A `NotApplicableError`, in the form that passes through a session."""
 
 
+@step
 def choose_plants(settings: Settings) -> list[Fault]:
     """Those that `plants` names, by kind or one by one. Within a kind, the honest differences come first."""
     require_extra("torch")

@@ -78,7 +78,7 @@ class Settings(CheckpointSettings, ServerSettings, DiagnosisSettings, Scoreboard
     seed: Natural = 0
     require: Literal["equivalent", "identical"] = "equivalent"
     budget: Annotated[float, BeforeValidator(a_number), Field(gt=0, allow_inf_nan=False)] | None = None
-    timeout: Annotated[float, BeforeValidator(a_number), Field(gt=0, le=7 * 86_400)] | None = None
+    timeout: Annotated[float, BeforeValidator(a_number), Field(gt=0, le=7 * 86_400)] = 1800.0
     trust_remote_code: bool = False
     out: Text | None = None
 

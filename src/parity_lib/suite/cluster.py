@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from parity_lib.errors import ParityError, needs_extra
+from parity_lib.privacy import foreign
 from parity_lib.suite.local import failed, make_way, say
 from parity_lib.suite.outcome import Outcome
 from parity_lib.suite.parcels import deliver, pack
@@ -78,7 +79,7 @@ def _connect(address: str, wait: float) -> Any:
     try:
         return Client(address, timeout=max(wait, LEAST_SECONDS_TO_CONNECT), set_as_default=False)
     except (OSError, ValueError, TypeError, RuntimeError) as error:
-        raise ParityError(f'no Dask scheduler answers at "{address}": {error}') from None
+        raise ParityError(f"no Dask scheduler answers at {foreign(address)}: {foreign(error)}") from None
 
 
 def _place(job: Job, workers: Workers, busy: set[str], client: Any, force: bool, wait: float) -> None:

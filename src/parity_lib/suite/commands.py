@@ -4,7 +4,6 @@ import argparse
 import contextlib
 import shutil
 import sys
-import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -49,6 +48,7 @@ def add_commands(commands: Any) -> None:
 
 def run_plan(options: argparse.Namespace) -> int:
     from parity_lib.errors import ParityError
+    from parity_lib.janitor import temporary_folder
     from parity_lib.suite.outcome import tally, worst_status
     from parity_lib.suite.plan import choose, load_plan
 
@@ -63,7 +63,7 @@ def run_plan(options: argparse.Namespace) -> int:
     if options.summary:  # now, so that a bad path costs no run, and an old summary cannot pass for this one's
         options.summary.parent.mkdir(parents=True, exist_ok=True)
         options.summary.write_text("### parity: the run did not finish\n", encoding="utf-8")
-    with tempfile.TemporaryDirectory(prefix="parity-") as base:
+    with temporary_folder() as base:
         earlier = {out / entry.name: Path(base, entry.name) for entry in entries} if options.summary else {}
         for folder, copy in earlier.items():
             with contextlib.suppress(OSError):

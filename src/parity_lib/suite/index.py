@@ -33,18 +33,17 @@ def relative_name(folder: Path, root: Path) -> str:
 
 
 def _outcome(folder: Path, name: str) -> Outcome:
-    found = verify(folder)
-    if found.damaged:
-        return Outcome(name=name, trouble="damaged", sentence=scrub(found.damaged[0]))
+    found = verify(folder, page=False)  # the site builds its own
+    if not found:
+        return Outcome(name=name, trouble=found.state, sentence=scrub([*found.damaged, *found.overturned][0]))
     verdict, stamp = read_verdict(folder), read_stamp(folder)
-    expect = stamp.expect if stamp and stamp.verdict == verdict.get(DIGEST) else "equivalent"
+    expect = stamp.expect if stamp and stamp.verdict == verdict[DIGEST] else "equivalent"
     return Outcome.of(name, verdict, expect=expect, remark=f"Stale: {'; '.join(found.stale)}." if found.stale else "")
 
 
 def report_page(folder: Path) -> str:
     """The page of a report, from its committed notebook."""
-    title = f"{read_verdict(folder)['verdict']} · {folder.resolve().name}"
-    return to_html(read_notebook(folder / NOTEBOOK_FILE, as_run=True), title)
+    return to_html(read_notebook(folder / NOTEBOOK_FILE, as_run=True), read_verdict(folder))
 
 
 def finding(outcome: Outcome) -> str:

@@ -7,6 +7,7 @@ from itertools import chain
 from pathlib import Path
 
 from parity_lib.errors import ParityError
+from parity_lib.privacy import foreign
 from parity_lib.report.folder import HTML_FILE, RENDERED, claim
 from parity_lib.report.runner import run_notebook
 from parity_lib.suite.index import report_page
@@ -62,7 +63,8 @@ def make_way(folder: Path) -> None:
 def failed(entry: Entry, problem: str | Exception) -> Outcome:
     if not isinstance(problem, str | ParityError | OSError):
         traceback.print_exception(problem)
-        problem = f"{type(problem).__name__}: {problem}"
+    if not isinstance(problem, str | ParityError):
+        problem = f"{type(problem).__name__}: {foreign(problem)}"
     return Outcome(name=entry.name, expect=entry.expect, sentence=str(problem))
 
 

@@ -14,6 +14,7 @@ from pydantic import BaseModel
 
 from parity_lib.checks.verdicts import SEVERITY, Verdict
 from parity_lib.errors import ParityError, suggest
+from parity_lib.privacy import foreign
 from parity_lib.report.notebooks import declared_parameters, find_notebook, read_notebook, resolve
 from parity_lib.settings import refuse_unknown
 from parity_lib.suite.programs import PORT
@@ -215,7 +216,7 @@ def _words(command: str) -> list[str]:
     try:
         words = shlex.split(command)
     except ValueError as error:
-        raise ParityError(f'cannot read the command "{command}": {str(error).lower()}') from None
+        raise ParityError(f"cannot read the command {foreign(command)}: {str(error).lower()}") from None
     if operators := {"|", "||", "&", "&&", ";", "<", ">", ">>", "2>&1"}.intersection(words):
         raise ParityError(f'a command runs without a shell, so "{min(operators)}" means nothing; use a script')
     if not words or not words[0]:

@@ -1,7 +1,6 @@
 """The programs that an entry runs around its notebook: those that prepare its files, and its server."""
 
 import os
-import shlex
 import sys
 import time
 from collections.abc import Iterator, Sequence
@@ -10,6 +9,7 @@ from tempfile import TemporaryFile
 from typing import IO
 
 from parity_lib.errors import ParityError
+from parity_lib.privacy import foreign, public_name
 from parity_lib.processes import LOOPBACK, claim_port, running, status_of
 
 PORT = "{port}"
@@ -19,7 +19,7 @@ LAST_LINES = 5
 
 
 def prepare(command: Sequence[str]) -> None:
-    print(shlex.join(command), file=sys.stderr, flush=True)
+    _announce(command)
     with TemporaryFile() as log, running(command, stdout=log, stderr=log) as process:
         if process.wait():
             raise _failure(command, f"exited with status {process.returncode}", log)
@@ -33,7 +33,7 @@ def serving(command: Sequence[str]) -> Iterator[int | None]:
         return
     port = claim_port()
     command = [word.replace(PORT, str(port)) for word in command]
-    print(shlex.join(command), file=sys.stderr, flush=True)
+    _announce(command)
     with TemporaryFile() as log, running(command, stdout=log, stderr=log) as process:
         deadline = time.monotonic() + SECONDS_TO_START
         while not _answers(port) or process.poll() is not None:
@@ -45,6 +45,11 @@ def serving(command: Sequence[str]) -> Iterator[int | None]:
         yield port
 
 
+def _announce(command: Sequence[str]) -> None:
+    """Without its arguments: a CI log is often public, and they may hold a key."""
+    print(f"starting {public_name(command[0])}", file=sys.stderr, flush=True)
+
+
 def _answers(port: int) -> bool:
     """A server that is still loading says 503; one that wants a key is ready."""
     statuses = (status_of(f"http://{LOOPBACK}:{port}{path}") for path in SIGNS_OF_LIFE)
@@ -54,4 +59,4 @@ def _answers(port: int) -> bool:
 def _failure(command: Sequence[str], what: str, log: IO[bytes]) -> ParityError:
     log.seek(max(0, log.seek(0, os.SEEK_END) - 4096))
     lines = log.read().decode(errors="replace").strip().splitlines()[-LAST_LINES:]
-    return ParityError("\n  ".join([f'"{shlex.join(command)}" {what}', *lines]))
+    return ParityError(f'"{public_name(command[0])}" {what}: {foreign(" | ".join(lines))}'.removesuffix(": "))

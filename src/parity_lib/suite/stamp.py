@@ -91,10 +91,10 @@ def reasons_to_run(entry: Entry, parameters: Mapping[str, Any], now: Stamp, fold
             yield f"{name} was {was} and is {version}"
     _fetch_checkpoints(parameters)
     where = {name: value for name, value in parameters.items() if name in Settings.model_fields and value is not None}
-    found = verify(folder, **where, notebook=entry.notebook)
+    found = verify(folder, page=False, **where, notebook=entry.notebook)
     yield from (f"its report is damaged: {problem}" for problem in found.damaged)
-    yield from found.stale + found.unchecked
-    if not found.damaged and read_verdict(folder).get(DIGEST) != then.verdict:
+    yield from found.overturned + found.stale + found.unchecked
+    if not found.damaged and read_verdict(folder)[DIGEST] != then.verdict:
         yield "another run has replaced its report"
 
 

@@ -5,12 +5,12 @@ import pickle
 import signal
 import subprocess
 import sys
-import tempfile
 import threading
 from contextlib import suppress
 from pathlib import Path
 
 from parity_lib.errors import ParityError
+from parity_lib.janitor import temporary_folder
 from parity_lib.processes import running
 
 SERVE = "import sys; from parity_lib.suite.worker import serve; serve(sys.argv[1])"
@@ -23,7 +23,7 @@ def work(parcel: bytes) -> tuple[str, dict[str, bytes]]:
 
     worker = get_worker()
     key = worker.get_current_task()
-    with tempfile.TemporaryDirectory(prefix="parity-", dir=worker.local_directory) as temporary:
+    with temporary_folder(worker.local_directory) as temporary:
         scratch = Path(temporary).absolute()
         (scratch / PARCEL).write_bytes(parcel)
         (scratch / PROJECT).mkdir()

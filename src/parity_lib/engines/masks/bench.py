@@ -22,6 +22,7 @@ from parity_lib.engines.spec import TORCH, EngineSpec
 from parity_lib.errors import ParityError
 from parity_lib.evidence.inputs import Inputs
 from parity_lib.evidence.masks import Failure, Trial
+from parity_lib.privacy import foreign
 from parity_lib.sampling import Generation, Sampling
 from parity_lib.workloads.grammars import Grammar
 
@@ -119,14 +120,14 @@ class Bench:
         except Exception as error:
             own = isinstance(error, ProcessorError)
             cause = error.__cause__ if own and error.__cause__ else error
-            message = " ".join(f"{type(cause).__name__}: {cause}".split()).removesuffix(":")
+            kind = type(cause).__name__
             if not self.has_worked and not any(row.calls for row in rows):
                 if not own:
                     raise
-                message = (
-                    f"the processor did not start in {self.driver.NAME}, where the parameter engine put it: {message}"
-                )
-                raise RuntimeError(message).with_traceback(cause.__traceback__) from None
+                where = f"in {self.driver.NAME}, where the parameter engine put it"
+                failure = RuntimeError(f"the processor did not start {where}: {kind}: {cause}")
+                raise failure.with_traceback(cause.__traceback__) from None
+            message = f"{kind}: {foreign(cause)}".removesuffix(": ")
             rows[0].failure = Failure(of="processor" if own else "engine", message=message)
         self.has_worked = True
 
