@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from mangling import mangled
 
 from parity_lib import ParityError, load_workload
+from parity_lib.fingerprints import fingerprint_value
 from parity_lib.workloads import files
 
 ROWS = [
@@ -17,6 +18,14 @@ ROWS = [
     {"id": "b", "messages": [{"role": "user", "content": "你好"}]},
     {"id": "c", "ids": [5, 6, 7]},
     {"id": "d", "state": "It rains.", "question": "Go out?", "type": "choice", "options": ["yes", "no", "1.10"]},
+    {"id": "e", "prompt": "a query", "text_pair": "a passage"},
+    {"id": "f", "ids": [5, 6, 7], "token_type_ids": [0, 1, 1]},
+    {
+        "id": "g",
+        "messages": [{"role": "assistant", "tool_calls": [{"arguments": {"days": 2, "city": "10"}}]}],
+        "tools": [{"name": "weather", "strict": True}],
+        "chat_template_kwargs": {"enable_thinking": False},
+    },
 ]
 
 
@@ -43,6 +52,8 @@ WRITERS = {
     "w.csv": as_csv,
     "semicolons.csv": lambda rows: as_csv(rows, ";"),
     "w.tsv": lambda rows: as_csv(rows, "\t"),
+    "commas.txt": as_csv,
+    "tabs.txt": lambda rows: as_csv(rows, "\t"),
 }
 
 
@@ -116,6 +127,69 @@ def test_a_mangled_file_gives_cases_or_a_message(tmp_path_factory, name, data):
         assert read(tmp_path_factory.getbasetemp(), name, data.draw(mangled(whole)))
 
 
+USER, BRIEF = {"role": "user", "content": "Hello"}, {"role": "system", "content": "Be brief."}
+
+
+@pytest.mark.parametrize(
+    ("row", "case", "note"),
+    [
+        ({"prompt": "Hello", "Length": 5}, {"prompt": "Hello", "length": 5}, '"Length" was read as a number of tokens'),
+        ({"prompt": "Hello", "length": "short"}, {"prompt": "Hello"}, 'left aside: "length".'),
+        ({"messages": [USER], "length": 5}, {"messages": [USER]}, 'left aside: "length".'),
+        (
+            {"prompt": "Hello", "system": "Be brief."},
+            {"messages": [BRIEF, USER]},
+            '"system" was read as the system turn',
+        ),
+        ({"messages": [USER], "system": "Be brief."}, {"messages": [BRIEF, USER]}, '"system" was read as'),
+        ({"messages": [BRIEF, USER], "system": "v2"}, {"messages": [BRIEF, USER]}, 'left aside: "system".'),
+        ({"ids": [1], "attention_mask": [0], "blank": ""}, {"ids": [1]}, 'left aside: "attention_mask".'),
+        ({"prompt": "Hello", "tools": "saw", "type": "a"}, {"prompt": "Hello"}, 'left aside: "type", "tools".'),
+        ({"turns": ["Hello", "And?"]}, {"messages": [USER]}, "only the first was run"),
+        ({"cases": ["Hello"], "tools": [{}]}, {"prompt": "Hello"}, 'left aside: "tools".'),
+        ({"messages": [{"Role": "user", "Content": "Hello"}]}, {"messages": [USER]}, None),
+        ({"messages": [{"role": "user", "text": "Hello"}]}, {"messages": [USER]}, None),
+    ],
+)
+def test_a_field_is_used_or_named(tmp_path, row, case, note):
+    assert read(tmp_path, "w.json", json.dumps(row)) == [{"id": "case 1"} | case]
+    assert [note in each for each in load_workload(tmp_path / "w.json").notes] == ([True] if note else [])
+
+
+def test_what_is_taken_for_a_title_is_named(tmp_path):
+    assert read(tmp_path, "w.csv", "One\nText\nThree\n") == [{"id": "case 1", "prompt": "Three"}]
+    (note,) = load_workload(tmp_path / "w.csv").notes
+    assert note.startswith('Row 2 of the workload ("Text") was read as its header')
+
+
+def test_prompts_may_hold_tabs(tmp_path):
+    lines = ["\tindented", "one\ttwo", "Text"]
+    assert [case["prompt"] for case in read(tmp_path, "w.txt", "\n".join(lines))] == lines
+
+
+def test_a_switch_in_yaml_is_a_boolean(tmp_path):
+    (case,) = read(tmp_path, "w.yaml", "- {messages: [{role: user, content: 7}], chat_template_kwargs: {think: False}}")
+    assert (case["messages"][0]["content"], case["chat_template_kwargs"]) == ("7", {"think": False})
+
+
+@pytest.mark.parametrize(
+    "holding",
+    [
+        lambda value: {"messages": [USER], "tools": [value]},
+        lambda value: {"messages": [USER], "chat_template_kwargs": {"documents": [value]}},
+        lambda value: {"messages": [{"role": "assistant", "tool_calls": [value]}]},
+    ],
+)
+def test_the_order_of_keys_is_in_the_fingerprint(workload, holding):
+    values = [{"a": 1, "b": 2}, {"b": 2, "a": 1}]
+    assert len({load_workload(workload(holding(value))).fingerprint for value in values}) == 2
+
+
+def test_a_fingerprint_is_that_of_the_fields_that_are_used(workload):
+    cases = [{"id": "a", "prompt": "Hello", "length": 5}, {"id": "b", "messages": [{"content": "Hi", "role": "user"}]}]
+    assert load_workload(workload(*(case | {"owner": "ana"} for case in cases))).fingerprint == fingerprint_value(cases)
+
+
 def doubling(value):
     return "\n".join(["- &a0 {prompt: x}", *(f"- &a{step + 1} {value.format(step)}" for step in range(40))])
 
@@ -144,14 +218,25 @@ def doubling(value):
         ("w.txt", "café".encode("cp1252"), "save the file as UTF-8"),
         ("w.txt", "text".encode("utf-16-le"), "save it as UTF-8"),
         ("w.json", "[" * 100_000, "limit of 64 levels"),
-        ("w.jsonl", '{"prompt": "a", "more": ' + "[" * 70 + "]" * 70 + "}", "line 1: its values are nested past"),
+        ("w.jsonl", '{"prompt": "a", "more": ' + "[" * 70 + "]" * 70 + "}", "line 1: its values are nested more than"),
         ("w.yaml", "- &a {prompt: x, more: *a}", "limit of 64 levels"),
-        ("w.yaml", doubling("[*a{0}, *a{0}]"), "aliases expand past the limit"),
-        ("w.yaml", doubling("{{<<: [*a{0}, *a{0}]}}"), "aliases expand past the limit"),
-        ("w.yaml", "- prompt: !!int x", "not YAML"),
+        ("w.yaml", doubling("[*a{0}, *a{0}]"), "with its aliases written out"),
+        ("w.yaml", doubling("{{<<: [*a{0}, *a{0}]}}"), "with its aliases written out"),
+        ("w.yaml", "- prompt: !!int x", "line 1: tags such as"),
         ("w.jsonl", '{"prompt": "a", "length": 1000000000000}', '"length": input should be less'),
         ("w.jsonl", '{"ids": [' + "9" * 5000 + "]}", "line 1"),
         ("w.jsonl", '{"question_id": 1, "turns": []}', 'line 1: "turns" is a list'),
+        ("w.yaml", "- prompt: a\n  prompt: b", 'w.yaml line 2: "prompt" is given twice'),
+        ("w.yaml", "cases: [a]\ncases: [b]", 'line 2: "cases" is given twice'),
+        ("w.jsonl", '{"prompt": "a", "prompt": "b"}', 'line 1: "prompt" is given twice'),
+        ("w.json", '{"cases": ["a"], "cases": ["b"]}', '"cases" is given twice'),
+        ("w.csv", "One\nTwo\nText\nFour\n", 'row 3: "Text" would be the header, but the rows above it look like cases'),
+        ("w.csv", "1,One\n2,Two\n3,Question\n4,Four\n", 'row 3: "Question" would be the header'),
+        ("w.txt", "1\tOne\n2\tTwo\n", "every line has columns parted by tabs"),
+        ("w.jsonl", '{"prompt": "a", "context": "b"}', 'line 1: "context" needs a "question" beside it'),
+        ("w.jsonl", '[{"role": "user", "value": "a"}]', 'turn 1 has no "content"; it has "value"'),
+        ("w.jsonl", '[{"role": "user", "content": "a", "Content": "b"}]', 'turn 1 has "content" twice'),
+        ("w.jsonl", '{"ids": [1, 2], "token_type_ids": [0]}', '2 "ids" and 1 "token_type_ids"'),
         ("w.xlsx", "x", "ends in one of"),
     ],
     ids=lambda value: str(value)[:24],

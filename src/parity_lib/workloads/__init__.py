@@ -6,6 +6,7 @@ from parity_lib.errors import ParityError, suggest
 from parity_lib.privacy import public_name
 from parity_lib.workloads.built_in import BUILT_IN, decode_enough
 from parity_lib.workloads.cases import Case, Workload
+from parity_lib.workloads.fields import Remarks
 from parity_lib.workloads.files import read_cases
 from parity_lib.workloads.spread import spread
 
@@ -26,7 +27,8 @@ def locate_workload(name: str) -> Path | None:
 
 def load_workload(name: str | Path, limit: int | None = None, seed: int = 0) -> Workload:
     """A built-in workload or a file of cases, thinned to `limit` cases that keep its spread of lengths and types."""
-    path = locate_workload(str(name))
-    cases = BUILT_IN[str(name)]() if path is None else read_cases(path)
+    path, remarks = locate_workload(str(name)), Remarks()
+    cases = BUILT_IN[str(name)]() if path is None else read_cases(path, remarks)
     kept = spread(cases, limit, seed)
-    return Workload(name=public_name(str(name)), cases=kept if path else decode_enough(kept), available=len(cases))
+    kept = kept if path else decode_enough(kept)
+    return Workload(name=public_name(str(name)), cases=kept, available=len(cases), notes=remarks.notes)

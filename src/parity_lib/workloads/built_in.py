@@ -6,8 +6,7 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any
 
-import yaml
-
+from parity_lib.strict_yaml import as_text, parse
 from parity_lib.thresholds import Thresholds
 from parity_lib.workloads.cases import Case
 from parity_lib.workloads.files import read_cases
@@ -28,7 +27,7 @@ def prompts() -> list[Case]:
 
 
 def _question_data() -> dict[str, Any]:
-    return yaml.load((DATA / "questions.yaml").read_text(encoding="utf-8"), yaml.BaseLoader)
+    return as_text(parse((DATA / "questions.yaml").read_text(encoding="utf-8")))
 
 
 def questions() -> list[Case]:

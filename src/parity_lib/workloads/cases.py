@@ -5,7 +5,16 @@ import re
 from contextlib import suppress
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    ConfigDict,
+    Field,
+    JsonValue,
+    field_validator,
+    model_serializer,
+    model_validator,
+)
 
 from parity_lib.errors import suggest
 from parity_lib.fingerprints import fingerprint_value
@@ -22,6 +31,20 @@ MOST_LAYA_OPTIONS = 63
 LONGEST = 2**22
 CHARACTERS_PER_TOKEN = 4
 LONE_SURROGATE = re.compile("[\ud800-\udfff]")
+NOT_FOR_TEMPLATES = (
+    "conversation", "messages", "tokenize", "padding", "truncation", "max_length", "return_tensors", "return_dict",
+    "return_assistant_tokens_mask", "tokenizer_kwargs", "sanitize_control_tokens",
+)  # fmt: skip
+
+
+def _for_a_template(arguments: dict[str, Any]) -> dict[str, Any]:
+    if name := next((name for name in arguments if name in NOT_FOR_TEMPLATES), None):
+        raise ValueError(f'"{name}" is not an argument of the template, and parity sets it itself; remove it')
+    return arguments
+
+
+TemplateArguments = Annotated[dict[str, JsonValue], AfterValidator(_for_a_template)]
+Ids = Annotated[list[Annotated[int, Field(ge=0)]], Field(min_length=1)]
 
 
 class Message(BaseModel):
@@ -31,6 +54,21 @@ class Message(BaseModel):
 
     role: str
     content: str | list[dict[str, Any]] | None = None
+    _order: tuple[str, ...] = ()
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _remember_order(cls, given: Any, validate: Any) -> Any:
+        message = validate(given)
+        if isinstance(given, dict):
+            message._order = tuple(given)
+        return message
+
+    @model_serializer(mode="wrap")
+    def _in_order(self, serialize: Any) -> dict[str, Any]:
+        """A template may write a whole turn out as JSON."""
+        fields = serialize(self)
+        return {key: fields[key] for key in self._order if key in fields} | fields
 
     @field_validator("role")
     @classmethod
@@ -47,7 +85,7 @@ class Case(BaseModel):
     id: str
     prompt: str | None = None
     messages: Annotated[list[Message], Field(min_length=1)] | None = None
-    ids: Annotated[list[Annotated[int, Field(ge=0)]], Field(min_length=1)] | None = None
+    ids: Ids | None = None
     question: str | None = None
     state: str | None = None
     type: QuestionType | None = None
@@ -56,6 +94,12 @@ class Case(BaseModel):
     """Repeat or cut the prompt to exactly this many tokens, whatever the tokenizer."""
     decode: bool | None = None
     """Whether the candidate generates from this case. By default it does from all but questions."""
+    text_pair: str | None = None
+    """The second text of a pair, as a cross-encoder takes it."""
+    token_type_ids: Ids | None = None
+    """The segment of each of `ids`."""
+    tools: list[dict[str, Any]] | None = None
+    chat_template_kwargs: TemplateArguments | None = None
     laya: dict[str, Any] | None = None
     """The question as it was written for laya, which also reads the descriptions of its options."""
     grammar: Any = None
@@ -80,10 +124,16 @@ class Case(BaseModel):
             raise ValueError('a case needs one of "prompt", "messages", "ids" and "question"')
         if len(given) > 1:
             raise ValueError(f'a case has one input, and this has both "{given[0]}" and "{given[1]}"')
-        if LONE_SURROGATE.search("".join([self.id, self.text, *self.choices])):
+        if LONE_SURROGATE.search("".join([self.id, self.text, *self.choices, self.structure])):
             raise ValueError("its text holds half of a surrogate pair, as when an emoji is cut in two; remove it")
         if self.length is not None and self.prompt is None:
             raise ValueError('"length" applies only to a "prompt"')
+        if self.text_pair is not None and (self.prompt is None or self.length is not None):
+            raise ValueError('"text_pair" applies only to a "prompt" that has no "length"')
+        if self.token_type_ids is not None and len(self.token_type_ids) != len(self.ids or []):
+            raise ValueError(
+                f'it has {len(self.ids or [])} "ids" and {len(self.token_type_ids)} "token_type_ids"; give one for each'
+            )
         if self.question is not None:
             self._check_options()
         elif self.options is not None or self.state is not None:
@@ -121,7 +171,29 @@ class Case(BaseModel):
             return "\n".join(f"{message.role}: {message.content}" for message in self.messages)
         if self.ids is not None:
             return " ".join(map(str, self.ids))
-        return self.prompt or "\n\n".join(filter(None, [self.state, self.question]))
+        return "\n\n".join(filter(None, [self.prompt, self.text_pair, self.state, self.question]))
+
+    @property
+    def is_templated(self) -> bool:
+        """Whether it goes through the chat template of a causal model that has one."""
+        return self.messages is not None or self.question is not None
+
+    @property
+    def template_arguments(self) -> dict[str, Any]:
+        return (self.chat_template_kwargs or {}) | ({} if self.tools is None else {"tools": self.tools})
+
+    def with_defaults(self, arguments: dict[str, Any]) -> Self:
+        """With these template arguments, where it has none of its own by that name."""
+        if not arguments:
+            return self
+        return self.model_copy(update={"chat_template_kwargs": arguments | (self.chat_template_kwargs or {})})
+
+    @property
+    def structure(self) -> str:
+        """As JSON, the values that a template may write out key by key. Empty if it has none."""
+        turns = [message.model_dump(exclude_none=True) for message in self.messages or [] if message.model_extra]
+        arguments = sorted(self.template_arguments.items())
+        return json.dumps([turns, arguments], ensure_ascii=False) if turns or arguments else ""
 
     @property
     def subject(self) -> str | None:
@@ -149,10 +221,20 @@ class Workload(BaseModel):
     cases: list[Case]
     available: int
     """How many cases there were before `limit`."""
+    chat_template_kwargs: dict[str, Any] = {}
+    """The run's, for every case that does not set them itself."""
+    notes: list[str] = []
+    """What of the file was left aside, or could have been read another way."""
+
+    @property
+    def cases_as_run(self) -> list[Case]:
+        return [case.with_defaults(self.chat_template_kwargs) for case in self.cases]
 
     @property
     def fingerprint(self) -> str:
-        return fingerprint_value([case.model_dump(exclude_none=True) for case in self.cases])
+        """Of the cases. A fingerprint sorts keys, so those whose order can reach the model go in as text too."""
+        cases = [case.model_dump(exclude_none=True) for case in self.cases]
+        return fingerprint_value(cases + [structure for case in self.cases if (structure := case.structure)])
 
     def to_frame(self) -> "pd.DataFrame":
         import pandas as pd
