@@ -53,6 +53,10 @@ class Thresholds(BaseModel):
     """The share of cases in which a float32 router tie may explain a jump in the error."""
     estimated_kl: float = 1.5
     """A KL that is estimated from traces may be off by this factor, and a budget's bounds are widened by it."""
+    most_lost_variance: float = 0.5
+    """Under any budget, the most variance between cases that a classifier's error may have, over its scores'."""
+    widest_score_spread: float = 4.0
+    """Scores with a larger standard deviation are scaled down to this one before a budget applies to them."""
     most_hidden_kl: float = 0.1
     """With no float32 run, the most nats that a fault may add unseen. A wrong RoPE base costs about this much."""
     far_below: float = 0.75

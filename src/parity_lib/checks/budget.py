@@ -4,6 +4,7 @@ import pandas as pd
 
 from parity_lib.checks.intervals import clustered_ratio
 from parity_lib.checks.rung import RungAnalysis
+from parity_lib.checks.scores import score_objection
 from parity_lib.checks.verdicts import Check, figure
 
 
@@ -32,6 +33,9 @@ def check_budget(analysis: RungAnalysis) -> Check | None:
     allowed = (budget or 0.0) + rounding
     if low > allowed:
         return Check(name, "different", f"{cost}, and {stated}")
+    scores = score_objection(analysis, block, budget or 0.0)
+    if scores and scores[0] == "different":
+        return Check(name, *scores)
     if rung.altered:
         return Check(
             name,
@@ -41,5 +45,7 @@ def check_budget(analysis: RungAnalysis) -> Check | None:
         )
     if high > allowed or len(cases) < thresholds.fewest_cases:
         return Check(name, "inconclusive", f"{cost}, and {stated}; more cases would narrow it")
+    if scores:
+        return Check(name, *scores)
     besides = f", besides {figure(rounding)} for rounding" if high > (budget or 0.0) else ""
     return Check(name, "equivalent", f"{cost}, and {stated}{besides}")
