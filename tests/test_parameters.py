@@ -58,6 +58,20 @@ def test_text_that_papermill_made_a_number_is_refused(mangled):
         Settings(candidate_model=mangled)
 
 
+@pytest.mark.parametrize("given", ['{"think": false, "n": 2}', "{think: False, n: 2}", {"think": False, "n": 2}])
+def test_template_arguments_as_json_yaml_or_a_dict(given):
+    assert Settings(chat_template_kwargs=given).chat_template_kwargs == {"think": False, "n": 2}
+
+
+@pytest.mark.parametrize(
+    ("given", "message"),
+    [("think=false", "names with values"), ("{a: 1, a: 2}", "given twice"), ({"tokenize": True}, "not an argument")],
+)
+def test_bad_template_arguments(given, message):
+    with pytest.raises(ParityError, match=f"chat_template_kwargs.*{message}"):
+        Settings(chat_template_kwargs=given)
+
+
 def test_a_budget_and_identical_contradict():
     with pytest.raises(ParityError, match="drop one"):
         Settings(budget=1, require="identical")

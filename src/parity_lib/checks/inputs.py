@@ -1,5 +1,7 @@
 """Do both sides turn the same text into the same tokens?"""
 
+import json
+
 from parity_lib.checks.verdicts import Check, count
 from parity_lib.evidence.records import Evidence
 from parity_lib.sampling import shared_length
@@ -15,10 +17,14 @@ def check_inputs(evidence: Evidence) -> Check | None:
         return Check(
             "token ids", "different", f"its checkpoint stops at the tokens {found}, and the reference's at {expected}"
         )
+    if (segments := evidence.departures.segments) and not mismatches:
+        return Check("token ids", "different", _other_segments(segments, len(cases)))
     if mismatches is None:
         return None
     if not mismatches:
         template = "" if evidence.same_template else ", though its chat template's text differs"
+        if defaults := evidence.departures.defaults:
+            template += f", once it is given the chat template's default for {' and '.join(defaults)}"
         reason = (
             f"its tokenizer has the same vocabulary and gives the same ids in {count(len(cases), 'case')}{template}"
         )
@@ -26,8 +32,9 @@ def check_inputs(evidence: Evidence) -> Check | None:
 
     case, (expected, found) = min(mismatches.items(), key=lambda entry: len(entry[1][0]))
     at = shared_length(expected, found)
+    how = "it renders the chat as another text" if renders_otherwise(evidence) else "its tokenizer gives other ids"
     reason = (
-        f"its tokenizer gives other ids in {len(mismatches)} of {count(len(cases), 'case')}: from position {at} "
+        f"{how} in {len(mismatches)} of {count(len(cases), 'case')}: from position {at} "
         f'of "{case}" it has {found[at : at + SHOWN_TOKENS]}, and the reference {expected[at : at + SHOWN_TOKENS]}'
     )
     if not evidence.same_template:
@@ -37,6 +44,21 @@ def check_inputs(evidence: Evidence) -> Check | None:
             "; the candidate agrees with the checkpoint's tokenizer.json, so transformers may be the side at fault"
         )
     return Check("token ids", "different", reason)
+
+
+def renders_otherwise(evidence: Evidence) -> bool:
+    """Whether the template's text and the tokenizer are the reference's, and what the template is given is not."""
+    return evidence.same_template and set(evidence.departures.rendered) >= set(evidence.mismatches or ())
+
+
+def _other_segments(segments: dict[str, tuple[list[int], list[int]]], cases: int) -> str:
+    case, pair = min(segments.items(), key=lambda entry: max(map(len, entry[1])))
+    expected, found = (each or [0] * max(map(len, pair)) for each in pair)
+    at = shared_length(expected, found)
+    return (
+        f"its tokenizer gives other token_type_ids in {len(segments)} of {count(cases, 'case')}: from position {at} "
+        f'of "{case}" it has {found[at : at + SHOWN_TOKENS]}, and the reference {expected[at : at + SHOWN_TOKENS]}'
+    )
 
 
 def check_temperatures(evidence: Evidence) -> Check | None:
@@ -52,7 +74,15 @@ def check_temperatures(evidence: Evidence) -> Check | None:
 
 
 def input_notes(evidence: Evidence) -> list[str]:
-    inputs, notes = evidence.inputs, []
+    inputs, notes = evidence.inputs, list(evidence.inputs.notes)
+    if inputs.has_grammars:
+        notes.append('The cases\' "grammar", "regex" and "ebnf" were left aside: only the grammar notebook reads them.')
+    if defaults := evidence.departures.defaults:
+        notes.append(
+            f"The candidate has another default for {' and '.join(defaults)} than the chat template, so left to "
+            f"itself it renders other prompts. Both sides ran with {json.dumps(defaults)}, the template's own; "
+            "set chat_template_kwargs to check another value."
+        )
     if len(inputs.cases) < inputs.available:
         notes.append(f"limit kept {len(inputs.cases)} of the workload's {inputs.available:,} cases.")
     if evidence.mismatches is None and evidence.candidate.engine.partition("+")[0] not in ("torch", "tilelang"):

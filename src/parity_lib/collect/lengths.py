@@ -38,11 +38,11 @@ def with_crossing(workload: Workload, checkpoint: Checkpoint, settings: Settings
     if length + tokens > context_length(checkpoint) or any(case.id == name for case in workload.cases):
         return workload
     filler = Case(id="filler", prompt="\n".join(map(FILLER.format, range(1, length // 4 + 2))), length=max(length, 2))
-    parts = Workload(name=workload.name, cases=[filler, prompts[0]], available=2)
+    parts = workload.model_copy(update={"cases": [filler, prompts[0]], "available": 2})
     with open_session(TORCH, "model") as session:
         padding, prompt = (case.ids for case in session.encode(parts, checkpoint, 0, settings.seed).cases)
     padded = Case(id=name, ids=padding[: max(length - len(prompt), 0)] + prompt[-length:], decode=True)
-    return Workload(name=workload.name, cases=[*workload.cases, padded], available=workload.available + 1)
+    return workload.model_copy(update={"cases": [*workload.cases, padded], "available": workload.available + 1})
 
 
 def lengthen(

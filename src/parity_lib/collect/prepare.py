@@ -1,6 +1,7 @@
 """Settle the cases of a run, and their token ids."""
 
 import importlib.util
+import json
 
 from parity_lib.collect.lengths import lengthen, with_crossing
 from parity_lib.engines.base import Drafting
@@ -9,7 +10,7 @@ from parity_lib.engines.drafting import require_one_tokenizer
 from parity_lib.engines.host import open_session
 from parity_lib.engines.spec import MODULES, TORCH, parse_engine, require_extra
 from parity_lib.errors import ParityError, suggest
-from parity_lib.evidence.inputs import Inputs
+from parity_lib.evidence.inputs import Departures, Inputs
 from parity_lib.evidence.receipt_files import load_receipts
 from parity_lib.evidence.records import Recording
 from parity_lib.evidence.storage import load_recording
@@ -66,8 +67,15 @@ def _whole_workload(settings: Settings) -> Workload:
             f"{len(reference.workload.cases)} of {reference.workload.name}); use one workload, limit and seed for both"
         )
     if recorded := candidate or reference:
+        used = [each.workload.chat_template_kwargs for each in (candidate, reference) if each]
+        if other := [each for each in (*used, settings.chat_template_kwargs) if each not in (None, used[0])]:
+            raise ParityError(
+                f'a recording was made with "chat_template_kwargs" of {json.dumps(used[0])}, and cannot be judged with '
+                f"{json.dumps(other[0])}; use the same for each recording and for this run"
+            )
         return recorded.workload
     workload = load_workload(settings.workload, settings.limit, settings.seed)
+    workload.chat_template_kwargs = settings.chat_template_kwargs or {}
     if settings.cross is None:
         return workload
     if importlib.util.find_spec("transformers") is None:
@@ -96,4 +104,22 @@ def tokenize(workload: Workload, settings: Settings) -> Inputs:
             session.apply(require_one_tokenizer, checkpoint, drafting.checkpoint)
         inputs = session.encode(workload, checkpoint, given["max_tokens"], given["seed"])
     lengthen(inputs, checkpoint, given["max_tokens"], given.get("long_tokens"), given.get("cross"))
+    inputs.notes = [*workload.notes, *inputs.notes]
+    inputs.has_grammars = any(case.grammar or case.regex or case.ebnf for case in workload.cases)
+    # A recording may hold the real date of the day on which it was made.
+    for case, recorded in zip(inputs.cases, candidate.inputs.cases if candidate else [], strict=False):
+        if recorded.ids in inputs.spellings(case):
+            case.ids = recorded.ids
     return inputs
+
+
+def departures_of(recording: Recording, inputs: Inputs) -> Departures:
+    """Those of the candidate's own tokenizer, and of the tokenizer that the recording was made with."""
+    own = recording.own.departures if recording.own else Departures()
+    pairs = zip(inputs.cases, recording.inputs.cases, strict=True)
+    recorded = {
+        ours.id: (ours.segments, theirs.segments)
+        for ours, theirs in pairs
+        if ours.ids == theirs.ids and ours.segments != theirs.segments
+    }
+    return own.model_copy(update={"segments": recorded | own.segments})

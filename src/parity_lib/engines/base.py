@@ -1,5 +1,6 @@
 """What to load, and what every loaded engine looks like."""
 
+import inspect
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -70,7 +71,9 @@ class Load:
 class Runner:
     """A loaded model. What it cannot do is None."""
 
-    logits: Callable[[list[int]], Any] | None = None
+    logits: Callable[..., Any] | None = None
+    takes_segments: bool = False
+    """Whether `logits` also takes `token_type_ids`."""
     generate: Callable[[list[list[int]], Sampling], list[Generation]] | None = None
     decide: Callable[[Sequence[Question]], list[tuple[Array, Array]]] | None = None
     """A decision model's stand-in for `logits`: for each question of a batch, those of its options and actions."""
@@ -110,6 +113,21 @@ class Runner:
     @property
     def scores(self) -> bool:
         return self.logits is not None or self.decide is not None
+
+    def forward(self, ids: Sequence[int], segments: Sequence[int] = ()) -> Any:
+        """A model that takes no segments runs without them, as it would for its users."""
+        assert self.logits is not None
+        if segments and self.takes_segments:
+            return self.logits(list(ids), token_type_ids=list(segments))
+        return self.logits(list(ids))
+
+
+def takes_segments(function: Callable[..., Any]) -> bool:
+    try:
+        inspect.signature(function).bind_partial(token_type_ids=[])
+    except (TypeError, ValueError):  # the second for a compiled function that shows no signature
+        return False
+    return True
 
 
 @dataclass(frozen=True)

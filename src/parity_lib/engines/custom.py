@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
-from parity_lib.engines.base import Load, Runner
+from parity_lib.engines.base import Load, Runner, takes_segments
 from parity_lib.engines.spec import EngineSpec
 from parity_lib.errors import ParityError, suggest
 from parity_lib.sampling import ORDER
@@ -114,6 +114,8 @@ def _adopt(thing: Any, name: str) -> Runner:
     if len(held) == 2 and len(precisions := {_engine_of(model).describe(model).precision for model in held}) == 1:
         runner.precision = precisions.pop()  # a target and its drafter, whichever is which
     runner.logits, runner.generate = offered.get("logits"), offered.get("generate")
+    if runner.logits is not None and takes_segments(runner.logits):
+        runner.logits, runner.takes_segments = _with_optional_segments(runner.logits), True
     if is_transformers and engine is not None:
         stock = engine.adopt(thing)
         runner.generate, runner.driven, runner.framework = stock.generate, stock.driven, stock.framework
@@ -121,6 +123,13 @@ def _adopt(thing: Any, name: str) -> Runner:
     runner.order = _order(thing, name)
     runner.draft_logits = getattr(thing, "draft_logits", None) or _likely_drafter(held)
     return runner
+
+
+def _with_optional_segments(logits: Callable[..., Any]) -> Callable[..., Any]:
+    """One that requires segments gets zeros for a case that has none."""
+    if _accepts(logits, 1):
+        return logits
+    return lambda ids, token_type_ids=None: logits(ids, token_type_ids=token_type_ids or [0] * len(ids))
 
 
 def _order(thing: Any, name: str) -> tuple[str, ...]:

@@ -8,6 +8,7 @@ from laya import Agent
 from laya.common import render_options, temp_bucket
 
 from parity_lib.engines.checkpoint import Checkpoint
+from parity_lib.engines.influence import optional_fields, unread_note
 from parity_lib.engines.tokens import pieces, tokenizer_fingerprints
 from parity_lib.errors import ParityError
 from parity_lib.evidence.inputs import Decision, Encoded, Inputs
@@ -56,6 +57,7 @@ def encode_workload(workload: Workload, checkpoint: Checkpoint) -> Inputs:
         cases=cases,
         fingerprints={"workload": workload.fingerprint, "tokenizer": checkpoint.tokenizer_fingerprint()}
         | tokenizer_fingerprints(agent.tok),
+        notes=unread_note(sorted({name for case in workload.cases_as_run for name in optional_fields(case)})),
     )
 
 

@@ -20,6 +20,7 @@ from parity_lib.engines.base import Load, Misfit, MisfitError, Runner, Speculati
 from parity_lib.engines.checkpoint import Checkpoint
 from parity_lib.engines.hardware import prefer_openblas
 from parity_lib.engines.items import item_of
+from parity_lib.engines.own_tokens import compare_tokens
 from parity_lib.engines.rows import all_logits, fit
 from parity_lib.engines.spec import require_extra
 from parity_lib.errors import ParityError
@@ -35,6 +36,7 @@ from parity_lib.workloads import Workload
 
 CANARY_TOKENS = 8
 CANARY_QUESTIONS = 3
+NO_SEGMENTS = "The candidate takes no token_type_ids, so it ran without the segments that the reference had."
 
 
 @dataclass(frozen=True)
@@ -54,6 +56,8 @@ class Loaded:
     order: tuple[str, ...]
     speculation: Speculation | None
     shows_drafter: bool
+    drops_segments: bool = False
+    """Whether the cases have segments that it cannot be given."""
 
 
 def _built_in(engine: str) -> Any:
@@ -113,6 +117,7 @@ class Session:
     def _describe(self, request: Load) -> Loaded:
         runner, source = self.runner, custom.source_file(request.engine)
         canary = self._canary() if runner.scores else None
+        drops_segments = not runner.takes_segments and any(case.segments for case in self.inputs.cases)
         return Loaded(
             scores=runner.scores,
             generates=runner.generate is not None and self.inputs.task == "causal",
@@ -123,11 +128,12 @@ class Session:
             canary=None if canary is None else fingerprint_array(canary)["sha256"],
             device=runner.device,
             environment=self.environment,
-            notes=runner.notes,
+            notes=(*runner.notes, NO_SEGMENTS) if drops_segments else runner.notes,
             source=fingerprint_file(source) if source else None,
             order=runner.order,
             speculation=runner.speculation,
             shows_drafter=runner.draft_logits is not None,
+            drops_segments=drops_segments,
         )
 
     def misfit(self, request: Load, inputs: Inputs) -> Misfit | None:
@@ -175,9 +181,8 @@ class Session:
     def _rows(self, ids: Sequence[int]) -> int:
         return 1 if self.inputs.task in ("classifier", "decision") else len(ids)
 
-    def _logits(self, ids: Sequence[int]) -> Array:
-        assert self.runner.logits is not None
-        logits = self._checked(self.runner.logits(list(ids)))
+    def _logits(self, ids: Sequence[int], segments: Sequence[int] = ()) -> Array:
+        logits = self._checked(self.runner.forward(ids, segments))
         return np.pad(logits, ((0, 0), (0, 1))) if len(self.inputs.classes) > self.inputs.width else logits
 
     def _decision(self, span: Span) -> Array:
@@ -218,14 +223,17 @@ class Session:
             )
         if self.runner.own_tokens is not None:
             return self.runner.own_tokens(self.inputs)
+        differing, departures = compare_tokens(workload, self.inputs, tokenizer, seed)
         return OwnTokens(
-            differing=tokens.differing_ids(workload, self.inputs.cases, tokenizer, self.inputs.task, seed),
+            differing=differing,
+            departures=departures,
             template=fingerprints["template"],
             stop_ids=tokens.stop_ids(checkpoint, tokenizer) if checkpoint and self.inputs.task == "causal" else None,
         )
 
     def score(self, span: Span, path: Path, against: Path | None, keep_logits: bool) -> None:
-        logits, rows = self._decision(span) if span.batch else self._logits(span.ids), self._rows(span.ids)
+        logits = self._decision(span) if span.batch else self._logits(span.ids, span.segments)
+        rows = self._rows(span.ids)
         missing = rows - len(logits)
         if missing:
             logits = np.full((rows, logits.shape[1]), np.nan, np.float32)

@@ -3,9 +3,11 @@
 import random
 import string
 from collections.abc import Sequence
+from datetime import datetime
 from itertools import pairwise
 from typing import Any
 
+from parity_lib.engines import chats, influence
 from parity_lib.engines.checkpoint import Checkpoint
 from parity_lib.errors import ParityError
 from parity_lib.evidence.inputs import Encoded, Inputs, Task
@@ -40,7 +42,8 @@ def encode_workload(workload: Workload, checkpoint: Checkpoint, max_tokens: int,
     task = checkpoint.task
     config = AutoConfig.from_pretrained(checkpoint.folder, trust_remote_code=checkpoint.trust_remote_code)
     tokenizer = load_tokenizer(checkpoint)
-    cases = [encode_case(case, tokenizer, task, seed) for case in workload.cases]
+    sources = workload.cases_as_run
+    cases = [encode_case(case, tokenizer, task, seed) for case in sources]
     _group(cases, workload.cases, task)
     if task == "causal":
         _choose_decoded(cases, workload.cases)
@@ -51,7 +54,20 @@ def encode_workload(workload: Workload, checkpoint: Checkpoint, max_tokens: int,
     context = context if task == "causal" else min(context, tokenizer.model_max_length)
     for case in cases:
         _check_fits(case, context, max_tokens, text_config.vocab_size)
+        _check_segments(case, task, getattr(text_config, "type_vocab_size", 0))
         case.pieces = pieces(tokenizer, case.ids)
+
+    def encode(case: Case, now: datetime = chats.FIXED_DATE) -> list[int]:
+        return encode_case(case, tokenizer, task, seed, now).ids
+
+    days = chats.days_around(tokenizer)
+    dated = {case.id: [encode(case, day) for day in days] for case in sources if days and case.is_templated}
+    dated = {case.id: dated[case.id] for case in cases if any(ids != case.ids for ids in dated.get(case.id, []))}
+    notes = influence.unread_note(influence.unread_fields(sources, encode))
+    if dated:
+        notes.append(f"The chat template holds the date. Both sides ran with {chats.FIXED_DATE:%Y-%m-%d} for it.")
+    if any(case.segments for case in cases) and not getattr(text_config, "type_vocab_size", 0):
+        notes.append("The model's config has no type_vocab_size, so it may make nothing of the cases' token_type_ids.")
 
     return Inputs(
         workload=workload.name,
@@ -64,17 +80,23 @@ def encode_workload(workload: Workload, checkpoint: Checkpoint, max_tokens: int,
         fingerprints={"workload": workload.fingerprint, "tokenizer": checkpoint.tokenizer_fingerprint()}
         | tokenizer_fingerprints(tokenizer),
         disputed=_disputed(checkpoint, workload, cases, tokenizer, seed),
+        template_defaults=influence.template_defaults(sources, chats.free_arguments(tokenizer), encode),
+        on_other_days=dated,
+        notes=notes,
     )
 
 
-def encode_case(case: Case, tokenizer: Any, task: Task, seed: int) -> Encoded:
+def encode_case(case: Case, tokenizer: Any, task: Task, seed: int, now: datetime = chats.FIXED_DATE) -> Encoded:
     labels: list[int] = []
+    segments = case.token_type_ids or []
     if case.ids is not None:
         ids = case.ids
     elif case.question is not None and task != "classifier":
-        ids, labels = _question(case, tokenizer, task)
+        ids, labels = _question(case, tokenizer, task, now)
     else:
-        ids = _chat(case, tokenizer) if case.messages and task == "causal" else _text(case, tokenizer)
+        ids = _chat(case, tokenizer, now) if case.messages and task == "causal" else _text(case, tokenizer)
+        if case.text_pair is not None and task != "causal":
+            segments = tokenizer(case.prompt, case.text_pair).get("token_type_ids", [])
         ids = _mask_some(ids, tokenizer, f"{seed} {case.id}") if task == "masked" else ids
     if not ids:
         raise ParityError(f'case "{case.id}" has no tokens')
@@ -82,6 +104,7 @@ def encode_case(case: Case, tokenizer: Any, task: Task, seed: int) -> Encoded:
         id=case.id,
         kind=case.kind,
         ids=ids,
+        segments=segments if any(segments) else [],
         question=case.question,
         options=case.choices if labels else [],
         labels=labels,
@@ -111,6 +134,8 @@ def pieces(tokenizer: Any, ids: Sequence[int], before: Sequence[int] = ()) -> li
 
 
 def _text(case: Case, tokenizer: Any) -> list[int]:
+    if case.text_pair is not None:
+        return tokenizer.encode(case.prompt, case.text_pair)
     ids = tokenizer.encode(case.text)
     if case.length is None:
         return ids
@@ -118,23 +143,14 @@ def _text(case: Case, tokenizer: Any) -> list[int]:
     return tokenizer.encode(text, truncation=True, max_length=case.length)
 
 
-def _chat(case: Case, tokenizer: Any) -> list[int]:
+def _chat(case: Case, tokenizer: Any, now: datetime) -> list[int]:
     if not tokenizer.chat_template:
         return tokenizer.encode(f"{case.text}\nassistant:")
     messages = [message.model_dump() for message in case.messages or []]
-    return tokenizer.encode(_render(case, tokenizer, messages), add_special_tokens=False)
+    return tokenizer.encode(chats.render(case, tokenizer, messages, now), add_special_tokens=False)
 
 
-def _render(case: Case, tokenizer: Any, messages: list[dict[str, Any]]) -> str:
-    try:
-        return tokenizer.apply_chat_template(
-            messages, tokenize=False, add_generation_prompt=messages[-1]["role"] != "assistant"
-        )
-    except Exception as error:
-        raise ParityError(f'case "{case.id}" was refused by the model\'s chat template: {error}') from None
-
-
-def _question(case: Case, tokenizer: Any, task: Task) -> tuple[list[int], list[int]]:
+def _question(case: Case, tokenizer: Any, task: Task, now: datetime) -> tuple[list[int], list[int]]:
     """The ids up to the answer, and the token that begins each option's label there."""
     if len(case.choices) > len(string.ascii_uppercase):
         raise ParityError(f'case "{case.id}" has {len(case.choices)} options, and this model needs a letter for each')
@@ -147,7 +163,7 @@ def _question(case: Case, tokenizer: Any, task: Task) -> tuple[list[int], list[i
         menu = "\n".join([*lines, f"Answer with one {'digit' if numbered else 'letter'}."])
     text = f"{case.text}\n{menu}"
     chat = task == "causal" and bool(tokenizer.chat_template)
-    prompt = _render(case, tokenizer, [{"role": "user", "content": text}]) if chat else f"{text}\nAnswer: "
+    prompt = chats.render(case, tokenizer, [{"role": "user", "content": text}], now) if chat else f"{text}\nAnswer: "
     special = task == "causal" and not chat
     answers = [tokenizer.encode(prompt + label, add_special_tokens=special) for label in labels]
     fork = min(shared_length(first, second) for first, second in pairwise(answers))
@@ -213,6 +229,16 @@ def _check_fits(case: Encoded, context: int, max_tokens: int, vocabulary: int) -
         raise ParityError(f'case "{case.id}" has token {max(case.ids)}, outside the model\'s {vocabulary:,} tokens')
 
 
+def _check_segments(case: Encoded, task: Task, known: int) -> None:
+    if case.segments and task == "causal":
+        raise ParityError(f'case "{case.id}" has token_type_ids, and a causal model decodes without them; remove them')
+    if case.segments and 0 < known <= max(case.segments):
+        raise ParityError(
+            f'case "{case.id}" has the token type {max(case.segments)}, and the model has only those under {known}; '
+            "give it ids with token_type_ids that the model knows"
+        )
+
+
 def _classes(config: Any) -> list[str]:
     """Where the outputs do not go through a softmax, an offset does matter; a fixed logit of 0 makes it show."""
     names = [str(config.id2label[index]) for index in range(config.num_labels)]
@@ -243,12 +269,5 @@ def _disputed(
     shipped = PreTrainedTokenizerFast(
         tokenizer_file=str(path), chat_template=tokenizer.chat_template, **tokenizer.special_tokens_map
     )
-    return differing_ids(workload, cases, shipped, checkpoint.task, seed)
-
-
-def differing_ids(
-    workload: Workload, cases: list[Encoded], tokenizer: Any, task: Task, seed: int
-) -> dict[str, list[int]]:
-    """The ids that another tokenizer gives, for the cases where they are not those of `cases`."""
-    others = (encode_case(case, tokenizer, task, seed) for case in workload.cases)
+    others = (encode_case(case, shipped, checkpoint.task, seed) for case in workload.cases_as_run)
     return {case.id: other.ids for case, other in zip(cases, others, strict=True) if other.ids != case.ids}

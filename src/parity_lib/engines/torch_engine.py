@@ -10,7 +10,7 @@ import transformers
 
 from parity_lib.arrays import Array, to_float32
 from parity_lib.engines import launches, torch_weights
-from parity_lib.engines.base import Load, Runner
+from parity_lib.engines.base import Load, Runner, takes_segments
 from parity_lib.engines.hardware import processor
 from parity_lib.errors import ParityError
 from parity_lib.precision import Precision, coarsest
@@ -144,13 +144,15 @@ def adopt(model: Any, position_shift: int = 0) -> Runner:
     device = _device(model)
 
     @torch.no_grad()
-    def logits(ids: list[int]) -> Any:
+    def logits(ids: list[int], token_type_ids: list[int] | None = None) -> Any:
         tokens = torch.tensor([ids], device=device)
         extra = {"position_ids": torch.arange(len(ids), device=device)[None] + position_shift} if position_shift else {}
+        if token_type_ids:
+            extra["token_type_ids"] = torch.tensor([token_type_ids], device=device)
         output = model(input_ids=tokens, attention_mask=torch.ones_like(tokens), **extra)
         return output.logits if hasattr(output, "logits") else output[0]
 
-    runner.logits = logits
+    runner.logits, runner.takes_segments = logits, takes_segments(model.forward)
     if hasattr(model, "generate") and model.can_generate():
         runner.generate = lambda prompts, sampling: generate(model, prompts, sampling)
         runner.driven, runner.framework = model, "torch"

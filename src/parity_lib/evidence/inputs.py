@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from parity_lib.evidence.trace import Question, Span
 
@@ -25,6 +25,8 @@ class Encoded(BaseModel):
     id: str
     kind: str
     ids: list[int]
+    segments: list[int] = []
+    """The token type of each id. Empty where all are 0."""
     pieces: list[str] = []
     """The text of each token."""
     group: int = 0
@@ -39,6 +41,17 @@ class Encoded(BaseModel):
     max_tokens: int | None = None
     """For a case that is decoded for longer than the others."""
     decision: Decision | None = None
+
+
+class Departures(BaseModel):
+    """How the candidate's handling of the cases differs from the reference's, beyond the ids themselves."""
+
+    segments: dict[str, tuple[list[int], list[int]]] = {}
+    """The reference's and the candidate's, for each case with the same ids and other segments."""
+    defaults: dict[str, bool | None] = {}
+    """The template arguments that it had to be given, since by itself it takes other values."""
+    rendered: list[str] = []
+    """The cases whose ids differ because it makes another text of the chat."""
 
 
 class Inputs(BaseModel):
@@ -57,6 +70,17 @@ class Inputs(BaseModel):
     """Of the workload, the tokenizer, its vocabulary and its chat template."""
     disputed: dict[str, list[int]] = {}
     """The ids that the checkpoint's own tokenizer.json gives, for the cases where transformers gives others."""
+    template_defaults: dict[str, bool | None] = {}
+    """What the chat template does where a switch, such as `enable_thinking`, is left out."""
+    on_other_days: dict[str, list[list[int]]] = Field(default={}, exclude=True)
+    """For a case that holds the date, its ids by a real clock. They change daily, and so are not saved."""
+    has_grammars: bool = False
+    notes: list[str] = []
+    """What of the workload did not reach the model, or did in a way that its author may not expect."""
+
+    def spellings(self, case: Encoded) -> list[list[int]]:
+        """Its ids, and those that an engine with a clock of its own may give."""
+        return [case.ids, *self.on_other_days.get(case.id, [])]
 
     def span(self, case: int, action: bool = False) -> Span:
         encoded = self.cases[case]
@@ -66,7 +90,9 @@ class Inputs(BaseModel):
             options = () if action else tuple(encoded.labels)
             return Span(tuple(encoded.ids), labels=options, batch=batch, row=members.index(case), action=action)
         labels = range(len(self.classes)) if self.task == "classifier" else encoded.labels
-        return Span(tuple(encoded.ids), encoded.start, tuple(labels), encoded.answer_row)
+        return Span(
+            tuple(encoded.ids), encoded.start, tuple(labels), encoded.answer_row, segments=tuple(encoded.segments)
+        )
 
     def positions(self, span: Span) -> range:
         """Where a span's rows of logits are. A decision counts as made at its last token, so lengths can be sliced."""

@@ -49,6 +49,8 @@ class Span:
     """Whether that row is the action head's, and not the options'."""
     listed: tuple[tuple[int, ...], ...] = ()
     """For each row, the tokens that a server listed there; -1 for none."""
+    segments: tuple[int, ...] = ()
+    """The token type of each id. Empty where all are 0."""
 
 
 class Columns(BaseModel):

@@ -14,10 +14,11 @@ from parity_lib.precision import PRECISIONS, Precision
 from parity_lib.privacy import public_name
 from parity_lib.settings.checkpoint import CheckpointSettings
 from parity_lib.settings.diagnosis import DiagnosisSettings
-from parity_lib.settings.fields import Count, Engine, Natural, Temperature, Text, a_number, as_list
+from parity_lib.settings.fields import Count, Engine, Natural, Temperature, Text, a_number, as_list, as_mapping
 from parity_lib.settings.scoreboard import ScoreboardSettings
 from parity_lib.settings.server import ServerSettings
 from parity_lib.workloads import locate_workload
+from parity_lib.workloads.cases import TemplateArguments
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CHOICES = {"dtype": PRECISIONS, "require": ("equivalent", "identical"), "loop": ("auto", "parity")}
@@ -54,6 +55,7 @@ class Settings(CheckpointSettings, ServerSettings, DiagnosisSettings, Scoreboard
     device: Text = "auto"
     evidence: Text | None = None
     workload: Text = "sample"
+    chat_template_kwargs: Annotated[TemplateArguments | None, BeforeValidator(as_mapping)] = None
     limit: Count | None = None
     max_tokens: Count = 12
     long_tokens: Count | None = None

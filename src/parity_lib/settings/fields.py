@@ -7,6 +7,9 @@ from typing import Annotated, Any
 import yaml
 from pydantic import BeforeValidator, Field
 
+from parity_lib.errors import ParityError
+from parity_lib.strict_yaml import parse, typed
+
 
 def _text(value: Any) -> Any:
     if isinstance(value, os.PathLike):
@@ -32,6 +35,18 @@ def as_list(value: Any) -> Any:
         raise ValueError(f'expected a list and got "{value}"') from None
     values = list(value) if isinstance(value, list | tuple) else [value]
     return [each for index, each in enumerate(values) if each not in values[:index]]
+
+
+def as_mapping(value: Any) -> Any:
+    """A command line gives it as JSON or YAML. An empty one is none."""
+    if isinstance(value, str):
+        try:
+            value = typed(parse(value))
+        except ParityError as error:
+            raise ValueError(str(error)) from None
+    if not isinstance(value, dict | None):
+        raise ValueError('expected names with values, as in {"enable_thinking": false}')
+    return value or None
 
 
 Text = Annotated[str, BeforeValidator(_text)]
