@@ -13,8 +13,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from parity_lib import ParityError
+from parity_lib.strict_yaml import as_parameter, parse
 from parity_lib.suite.plan import MOST_BYTES, NAME, choose, load_plan, missing_file
-from parity_lib.suite.strict_yaml import as_parameter, parse
 
 ROOT = Path(__file__).parents[1]
 QUICK = settings(max_examples=80, derandomize=True, deadline=None, database=None)

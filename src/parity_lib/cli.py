@@ -14,7 +14,17 @@ from parity_lib.serving import commands as serving
 from parity_lib.suite import commands as suite
 
 SHIPPED = "a shipped notebook, such as torch or mlx (`parity doctor` lists them)"
-RECORD_OPTIONS = ("dtype", "device", "workload", "limit", "max_tokens", "seed", "subfolder", "trust_remote_code")
+RECORD_OPTIONS = (
+    "dtype",
+    "device",
+    "workload",
+    "chat_template_kwargs",
+    "limit",
+    "max_tokens",
+    "seed",
+    "subfolder",
+    "trust_remote_code",
+)
 
 
 def build_parser() -> argparse.ArgumentParser:

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from parity_lib.checks.failures import Failure, failure_in, first_failure, first_mismatch
+from parity_lib.checks.inputs import renders_otherwise
 from parity_lib.checks.location import failing_stages, first_tap, stage_name, stage_ratios
 from parity_lib.checks.rung import RungAnalysis
 from parity_lib.checks.signatures import certain, detected, fit, left_overall, named
@@ -118,6 +119,8 @@ def _tokens(evidence: Evidence) -> Iterator[str]:
         how = f"cuts long inputs to {count(len(found), 'token')}"
     elif not evidence.same_template and _only_in_chats(evidence):
         how = "has another chat template"
+    elif renders_otherwise(evidence):
+        how = "has the same chat template, and gives it other turns, tools or arguments"
     else:
         how = "gives other token ids for the same text"
     yield (

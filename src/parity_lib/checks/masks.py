@@ -236,7 +236,7 @@ def _notes(evidence: Evidence, masks: Masks) -> list[str]:
     if len(drilled) < len(masks.grammars):
         notes.append(f"The drills used {len(drilled)} of the {len(masks.grammars):,} grammars.")
     notes.append("The reference is xgrammar's own matcher. Only the parser of finished output is independent of it.")
-    return notes + evidence.notes
+    return notes + evidence.notes + evidence.inputs.notes
 
 
 def _sentence(evidence: Evidence, masks: Masks, checks: list[Check]) -> str:

@@ -144,4 +144,4 @@ def _notes(evidence: Evidence, board: Scoreboard) -> list[str]:
         notes.append("No honest difference took effect, so little is known of false alarms.")
     if unfit := [outcome for outcome in board.outcomes if outcome.unfit]:
         notes.append(f"Not planted, for want of the part that they change: {names(unfit)}.")
-    return [*notes, *evidence.notes]
+    return [*notes, *evidence.notes, *evidence.inputs.notes]

@@ -8,7 +8,7 @@ from parity_lib.collect import cache
 from parity_lib.collect.draws import drafter_logits, take_draws
 from parity_lib.collect.listed import cut_to_listed, plant_faults
 from parity_lib.collect.passes import greedy, scored_items, scores_path
-from parity_lib.collect.prepare import recording_of
+from parity_lib.collect.prepare import departures_of, recording_of
 from parity_lib.collect.provenance import spell
 from parity_lib.collect.record import Leftovers
 from parity_lib.collect.recorded import rung_from_recordings
@@ -71,6 +71,7 @@ def measure(recording: Recording, inputs: Inputs, settings: Settings, shared: Re
         inputs=recording.inputs.model_copy(update={"disputed": inputs.disputed}),
         mismatches=_mismatches(recording, inputs),
         same_template=template == inputs.fingerprints["template"],
+        departures=departures_of(recording, inputs),
         other_stop_ids=None if set(stop_ids) == set(inputs.stop_ids) else (inputs.stop_ids, stop_ids),
         other_temperatures=_other_temperatures(recording, inputs),
         rungs=rungs,

@@ -30,7 +30,7 @@ from parity_lib.sampling import Sampling
 from parity_lib.settings import CACHING, DRAFTING, SAMPLING, Settings
 from parity_lib.workloads import Workload
 
-RECORDED = ("workload", "limit", "seed", "dtype", "max_tokens", *SAMPLING, *DRAFTING, *CACHING)
+RECORDED = ("workload", "limit", "seed", "dtype", "max_tokens", "chat_template_kwargs", *SAMPLING, *DRAFTING, *CACHING)
 COPIES_OF_LOGITS = 4
 """On disk at once, at most: the candidate's and the reference's, at two precisions."""
 

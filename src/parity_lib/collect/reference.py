@@ -94,6 +94,8 @@ class Reference:
             loaded = session.load(request, self.inputs)
             if not loaded.scores:
                 raise ParityError("reference: it needs logits(ids), to score the candidate's tokens")
+            if loaded.drops_segments:
+                raise ParityError("reference: the cases have segments, so it needs logits(ids, token_type_ids)")
             found = {loaded.parameter_precision, loaded.output_precision} - {None, "float32"}
             if request.dtype == "float32" and request.engine != self.plain and found:
                 raise ParityError(f"reference: asked for float32, it ran in {found.pop()}; a reference needs float32")

@@ -99,7 +99,7 @@ def _cases(workload: Workload, inputs: Inputs, caller: Caller) -> Iterator[Promp
     """Each as a user would send it. Servers differ on a chat that ends with the assistant, so that goes as text."""
     for source, case in zip(workload.cases, inputs.cases, strict=True):
         messages = [message.model_dump() for message in source.messages or []]
-        right = [case.ids, inputs.disputed.get(case.id, case.ids)]
+        right = [*inputs.spellings(case), inputs.disputed.get(case.id, case.ids)]
         if messages and source.question is None and caller.words.has_template and messages[-1]["role"] != "assistant":
             yield Prompt(case.id, messages, right)
         elif source.ids is None and (text := caller.words.as_prompt(case.ids)) is not None:

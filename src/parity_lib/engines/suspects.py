@@ -65,8 +65,7 @@ def read_outputs(
 def span_logits(runner: Runner, span: Span) -> Array:
     if runner.decide is not None:
         return runner.decide(span.batch)[span.row][span.action][None]
-    assert runner.logits is not None
-    output = runner.logits(list(span.ids))
+    output = runner.forward(span.ids, span.segments)
     logits = to_float32(getattr(output, "logits", output))
     logits = logits.reshape(-1, logits.shape[-1])
     return np.pad(logits, ((0, 0), (0, 1))) if logits.shape[1] == 1 else logits  # a sigmoid implies a logit of 0

@@ -9,7 +9,7 @@ from parity_lib.arrays import Array
 from parity_lib.evidence.conversion import Conversion
 from parity_lib.evidence.diagnosis import Diagnosis
 from parity_lib.evidence.draws import Draws
-from parity_lib.evidence.inputs import Inputs
+from parity_lib.evidence.inputs import Departures, Inputs
 from parity_lib.evidence.kernels import Invariance, KernelTrial, KernelUse
 from parity_lib.evidence.masks import Masks
 from parity_lib.evidence.receipts import Baseline, Reuse
@@ -150,6 +150,7 @@ class OwnTokens(BaseModel):
     stop_ids: list[int] | None = None
     temperatures: dict[str, float] = {}
     """A decision model's, for each case."""
+    departures: Departures = Departures()
 
 
 class Recording(BaseModel):
@@ -274,6 +275,7 @@ class Evidence(BaseModel):
     mismatches: dict[str, tuple[list[int], list[int]]] | None
     """The reference's and the candidate's ids, for each case where they differ. None: it has no tokenizer."""
     same_template: bool = True
+    departures: Departures = Departures()
     other_stop_ids: tuple[list[int], list[int]] | None = None
     """The reference's and the candidate's stop tokens, if they differ."""
     other_temperatures: dict[str, tuple[float, float]] = {}

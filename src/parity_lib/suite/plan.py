@@ -16,8 +16,8 @@ from parity_lib.checks.verdicts import SEVERITY, Verdict
 from parity_lib.errors import ParityError, suggest
 from parity_lib.report.notebooks import declared_parameters, find_notebook, read_notebook, resolve
 from parity_lib.settings import refuse_unknown
+from parity_lib.strict_yaml import as_parameter, parse
 from parity_lib.suite.programs import PORT
-from parity_lib.suite.strict_yaml import as_parameter, parse
 from parity_lib.workloads.files import read_text
 
 FORMAT = "parity-reports/1"
