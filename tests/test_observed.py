@@ -1,5 +1,7 @@
 """What a candidate claims is observed: the code of its float32 run, the checkpoint that it loads, its fast path."""
 
+import os
+
 import plants
 import pytest
 import tiny
@@ -10,6 +12,8 @@ from safetensors.torch import load_file, save_file
 from test_candidates import generator, scorer
 
 import parity_lib
+from parity_lib.engines import host
+from parity_lib.engines.spec import parse_engine
 
 UNSEEN = "but nothing shows that another path than the stock one ran"
 
@@ -108,3 +112,47 @@ def test_a_fast_column_that_copies_the_stock_one(tmp_path, digits):
             case[name] = [round(p, digits) for p in case[name]]
         case["p_fast"] = case["p_stock_bf16"]
     assert UNSEEN in parity_lib.check(evidence=written(tmp_path / "parity.json", document)).sentence
+
+
+TF32 = """
+import os, torch
+linear = torch.nn.functional.linear
+torch.set_float32_matmul_precision("high")
+def cut(x):
+    on = {}
+    return (x.contiguous().view(torch.int32) & -8192).view(torch.float32) if on and x.dtype == torch.float32 else x
+torch.nn.functional.linear = lambda x, weight, bias=None: linear(cut(x), cut(weight), bias)
+"""
+BY_FLAGS = 'torch.get_float32_matmul_precision() != "highest" or os.environ["TORCH_ALLOW_TF32_CUBLAS_OVERRIDE"] == "1"'
+
+
+class TestTF32:
+    """A processor has no TF32, so each new process gets matrix products that are cut to its 10 bits."""
+
+    @pytest.fixture
+    def container(self, tmp_path, monkeypatch):
+        def enter(when):
+            (tmp_path / "sitecustomize.py").write_text(TF32.format(when))
+            monkeypatch.setenv("PYTHONPATH", f"{tmp_path}:{os.environ.get('PYTHONPATH', '')}")
+            monkeypatch.setenv("TORCH_ALLOW_TF32_CUBLAS_OVERRIDE", "1")
+            monkeypatch.setenv("PARITY_CACHE", str(tmp_path / "cache"))
+            host._close_idle()
+
+        yield enter
+        host._close_idle()
+
+    def test_it_is_turned_off_for_the_reference(self, check, container):
+        container(BY_FLAGS)
+        result = check(plants.norm_epsilon, dtype="float32")
+        assert "forward pass (float32)" in failing(result)
+        assert result.positions()["logits_floor"].mean() < 1e-8
+
+    def test_a_reference_that_stays_in_it_is_refused(self, check, container):
+        container("True")
+        with pytest.raises(parity_lib.ParityError, match="a reference needs true float32"):
+            check(plants.norm_epsilon, dtype="float32")
+
+    def test_mlx_is_told_to_leave_it(self, monkeypatch):
+        monkeypatch.setenv("MLX_ENABLE_TF32", "1")
+        with host.open_session(parse_engine("mlx"), "candidate") as session:
+            assert session.apply(lambda _: os.environ["MLX_ENABLE_TF32"]) == "0"

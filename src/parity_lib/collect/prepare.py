@@ -15,6 +15,7 @@ from parity_lib.evidence.receipt_files import load_receipts
 from parity_lib.evidence.records import Recording
 from parity_lib.evidence.storage import load_recording
 from parity_lib.settings import DRAFTS, Settings
+from parity_lib.steps import step
 from parity_lib.workloads import Workload, load_workload
 
 
@@ -41,6 +42,7 @@ def drafting_of(settings: Settings) -> Drafting | None:
         raise ParityError(f"draft is {', '.join(DRAFTS)} or a model, and {error}") from None
 
 
+@step
 def choose_workload(settings: Settings) -> Workload:
     """The workload that the settings name or, if either side is a recording, the one that it ran."""
     workload = _whole_workload(settings)
@@ -83,6 +85,7 @@ def _whole_workload(settings: Settings) -> Workload:
     return with_crossing(workload, checkpoint_of(settings, "reference"), settings)
 
 
+@step
 def tokenize(workload: Workload, settings: Settings) -> Inputs:
     """The reference's token ids for each case. A case that the model cannot take is refused here."""
     for engine in (parse_engine(settings.candidate), parse_engine(settings.reference)):

@@ -97,8 +97,14 @@ class Reference:
             if loaded.drops_segments:
                 raise ParityError("reference: the cases have segments, so it needs logits(ids, token_type_ids)")
             found = {loaded.parameter_precision, loaded.output_precision} - {None, "float32"}
-            if request.dtype == "float32" and request.engine != self.plain and found:
-                raise ParityError(f"reference: asked for float32, it ran in {found.pop()}; a reference needs float32")
+            if (
+                request.dtype == "float32"
+                and found
+                and (request.engine != self.plain or loaded.parameter_precision in found)
+            ):
+                raise ParityError(
+                    f"reference: asked for float32, it ran in {found.pop()} or TF32; a reference needs true float32"
+                )
             if request.engine == self.engine:
                 self.takes_dtype = loaded.takes_dtype
             if not hasattr(self, "side"):

@@ -25,7 +25,7 @@ def functions_called(runner: Runner, span: Span | None, batches: list[list[list[
             if span is not None and runner.decide is not None:
                 runner.decide(span.batch)
             elif span is not None and runner.logits is not None:
-                runner.logits(list(span.ids))
+                runner.forward(span.ids, span.segments)
             if runner.generate is not None:
                 for prompts in batches:
                     runner.generate(prompts, Sampling(max_tokens=STEPS))

@@ -18,6 +18,7 @@ from laya.onnx_agent import ONNXAgent, _collate_items_numpy
 from parity_lib.arrays import Array, to_float32
 from parity_lib.engines import custom, launches, torch_engine, torch_weights
 from parity_lib.engines.base import Load, Runner
+from parity_lib.engines.float32 import use_true_float32
 from parity_lib.engines.hardware import processor
 from parity_lib.engines.laya_inputs import encode, encode_workload, own_tokens
 from parity_lib.engines.spec import require_extra
@@ -79,6 +80,7 @@ def _users_agent(request: Load) -> tuple[Any, bool]:
 
 
 def _torch_agent(request: Load) -> Any:
+    use_true_float32()
     options, device = request.engine.options, torch_engine.pick_device(request.device)
     if request.reordering == "float64" and device == "mps":
         device = "cpu"

@@ -11,6 +11,7 @@ import transformers
 from parity_lib.arrays import Array, to_float32
 from parity_lib.engines import launches, torch_weights
 from parity_lib.engines.base import Load, Runner, takes_segments
+from parity_lib.engines.float32 import multiplies_in_float32, use_true_float32
 from parity_lib.engines.hardware import processor
 from parity_lib.errors import ParityError
 from parity_lib.precision import Precision, coarsest
@@ -75,6 +76,7 @@ def pick_device(name: str) -> str:
 
 
 def load_model(request: Load) -> Any:
+    use_true_float32()
     checkpoint = request.checkpoint
     loader = getattr(transformers, LOADERS[checkpoint.task])
     options = {
@@ -198,7 +200,11 @@ def _device_name(device: Any) -> str:
 
 def _precision(model: Any, device: Any) -> Precision | None:
     dtypes = {str(parameter.dtype).removeprefix("torch.") for parameter in model.parameters()}
-    if device.type == "cuda" and torch.backends.cuda.matmul.fp32_precision == "tf32":
+
+    def product(first: Array, second: Array) -> Any:
+        return torch.nn.functional.linear(*(torch.from_numpy(each).to(device) for each in (first, second)))
+
+    if dtypes == {"float32"} and not multiplies_in_float32(product):
         dtypes.add("float16")  # TF32 keeps as many digits as float16
     return coarsest(dtypes)
 
