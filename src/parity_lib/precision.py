@@ -2,6 +2,7 @@
 
 from typing import Literal, get_args
 
+import ml_dtypes  # noqa: F401 (it gives numpy the dtype "bfloat16")
 import numpy as np
 from numpy.typing import NDArray
 
@@ -26,7 +27,6 @@ def coarsest(names: set[str]) -> Precision | None:
 
 def precision_of_values(values: NDArray[np.float32]) -> Precision:
     """The coarsest format that holds all of these values, whatever type they were handed over in."""
-    if not (values.view(np.uint32) & 0xFFFF).any():
-        return "bfloat16"
-    with np.errstate(over="ignore"):
-        return "float16" if np.array_equal(values.astype(np.float16), values, equal_nan=True) else "float32"
+    with np.errstate(over="ignore", invalid="ignore"):
+        holding = (name for name in PRECISIONS[::-1] if np.array_equal(values.astype(name), values, equal_nan=True))
+        return next(holding)

@@ -67,15 +67,11 @@ def _read(path: Path) -> Iterator[bytes]:
         yield from iter(partial(file.read, PIECE), b"")
 
 
-def _width(to: str) -> int:
-    return 2 if to == "bfloat16" else np.dtype(to).itemsize
-
-
 def _weight_files(tensors: Tensors) -> dict[str, Contents]:
     shards: list[Tensors] = []
     room, total = 0, 0
     for name, (tensor, to) in tensors.items():
-        if (size := tensor.size * _width(to)) > room or not shards:
+        if (size := tensor.size * np.dtype(to).itemsize) > room or not shards:
             shards.append({})
             room = SHARD_BYTES
         shards[-1][name], room, total = (tensor, to), room - size, total + size
@@ -88,12 +84,12 @@ def _weight_files(tensors: Tensors) -> dict[str, Contents]:
 
 def _safetensors(tensors: Tensors) -> Iterator[Any]:
     """The library would hold a whole file in memory. The widest come first, so that each tensor is aligned."""
-    names = sorted(tensors, key=lambda name: -_width(tensors[name][1]))
+    names = sorted(tensors, key=lambda name: -np.dtype(tensors[name][1]).itemsize)
     header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
     end = 0
     for name in names:
         tensor, to = tensors[name]
-        offsets = [end, end := end + tensor.size * _width(to)]
+        offsets = [end, end := end + tensor.size * np.dtype(to).itemsize]
         header[name] = {"dtype": CODES[to], "shape": tensor.shape, "data_offsets": offsets}
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
@@ -110,7 +106,7 @@ def _values(name: str, tensor: Stored, to: str) -> Iterator[Any]:
         narrowed = narrow(chunk, to)
         if to == "float16" and (np.isinf(narrowed) & np.isfinite(chunk)).any():
             raise ParityError(f"{name} has a value that float16 cannot hold; export it in bfloat16 or float32")
-        yield narrowed
+        yield narrowed.view(np.uint8)
 
 
 def planned_digests(files: Mapping[str, Contents]) -> dict[str, str]:

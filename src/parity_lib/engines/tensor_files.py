@@ -9,6 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import ml_dtypes  # noqa: F401 (it gives numpy the dtype "bfloat16")
 import numpy as np
 from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
@@ -49,30 +50,18 @@ class Stored:
 
     def chunks(self, length: int = 1 << 20) -> Iterator[NDArray[np.float32]]:
         """Its values in row-major order."""
-        if self.unpack is not None:
-            values = self.unpack().reshape(-1)
-        else:
-            values = self.raw().view(np.uint16 if self.format == "bfloat16" else self.format)
-        for start in range(0, len(values), length):
-            part = values[start : start + length]
-            yield (
-                (part.astype(np.uint32) << 16).view(np.float32) if part.dtype == np.uint16 else part.astype(np.float32)
-            )
+        values = self.raw().view(self.format) if self.unpack is None else self.unpack().reshape(-1)
+        return (values[start : start + length].astype(np.float32) for start in range(0, len(values), length))
 
 
 def narrow(values: NDArray[np.float32], to: str) -> NDArray[Any]:
-    """Rounded to nearest, with ties to even. bfloat16 comes as its bits."""
-    if to != "bfloat16":
-        with np.errstate(over="ignore"):
-            return values.astype(to)
-    bits = values.view(np.uint32)
-    return np.where(np.isnan(values), 0x7FC0, (bits + 0x7FFF + (bits >> 16 & 1)) >> 16).astype(np.uint16)
+    """Rounded to nearest, with ties to even."""
+    with np.errstate(over="ignore", invalid="ignore"):
+        return values.astype(to)
 
 
 def rounded(values: NDArray[np.float32], to: str) -> NDArray[np.float32]:
-    if to == "bfloat16":
-        return (narrow(values, to).astype(np.uint32) << 16).view(np.float32)
-    return narrow(values, to).astype(np.float32) if to == "float16" else values
+    return narrow(values, to).astype(np.float32) if to in ("float16", "bfloat16") else values
 
 
 def read_tensors(path: Path) -> dict[str, Stored]:
@@ -109,7 +98,7 @@ def _mapped(path: Path, start: int, length: int) -> NDArray[np.uint8]:
 
 
 def _safetensors(path: Path) -> Iterator[tuple[str, Stored]]:
-    """The library checks the file. It cannot hand bfloat16 to numpy, so the values are found by the header."""
+    """The library checks the file. It would copy a whole tensor, so the place of each is read from the header."""
     try:
         with safe_open(path, "np"), path.open("rb") as file:
             length = int.from_bytes(file.read(8), "little")

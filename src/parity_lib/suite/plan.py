@@ -8,23 +8,23 @@ import re
 import shlex
 from collections.abc import Iterator, Sequence
 from pathlib import Path, PurePosixPath
-from typing import Any
+from typing import Any, TypeVar
 
-from pydantic import BaseModel
+from pydantic import BaseModel, ValidationError
 
-from parity_lib.checks.verdicts import SEVERITY, Verdict
-from parity_lib.errors import ParityError, suggest
-from parity_lib.privacy import foreign
+from parity_lib.checks.verdicts import Verdict
+from parity_lib.errors import ParityError, explain, suggest
 from parity_lib.report.notebooks import declared_parameters, find_notebook, read_notebook, resolve
 from parity_lib.settings import refuse_unknown
 from parity_lib.strict_yaml import as_parameter, parse
 from parity_lib.suite.programs import PORT
+from parity_lib.suite.schema import NO_OUT, Plan, Run
 from parity_lib.workloads.files import read_text
 
-FORMAT = "parity-reports/1"
+Model = TypeVar("Model", bound=BaseModel)
+
 MOST_BYTES = 128 * 2**10
 MOST_ENTRIES = 500
-KEYS = ("notebook", "name", "parameters", "matrix", "expect", "resource", "prepare", "serve", "needs")
 NAME = re.compile(r"[A-Za-z0-9][\w.+-]{0,119}", re.ASCII)
 INDEX_FILE = "README.md"
 FILE_PARAMETERS = ("candidate", "reference", "workload")
@@ -94,10 +94,7 @@ def choose(entries: list[Entry], only: Sequence[str] = (), skip: Sequence[str] =
 
 def _entries(document: Any) -> list[Entry]:
     if isinstance(document, dict):
-        _refuse_keys(document, ("format", "runs"))
-        if document.get("format", FORMAT) != FORMAT:
-            raise ParityError(f'its format is "{document["format"]}"; this version of parity reads "{FORMAT}"')
-        document = document.get("runs")
+        document = _validated(Plan, document).runs
     if not isinstance(document, list) or not document:
         raise ParityError('expected a list of runs under "runs", each with a "notebook"')
     found: dict[str, tuple[str, Entry]] = {}
@@ -123,65 +120,40 @@ def _at(where: str) -> Iterator[None]:
         raise ParityError(f"{where}: {error}") from None
 
 
-def _refuse_keys(fields: dict[str, Any], known: Sequence[str]) -> None:
+def _validated(model: type[Model], fields: dict[str, Any]) -> Model:
     for key in fields:
-        if key not in known:
-            raise ParityError(f'unknown key "{key}"; {suggest(key, known)}')
+        if key not in model.model_fields:
+            raise ParityError(f'unknown key "{key}"; {suggest(key, model.model_fields)}')
+    try:
+        return model.model_validate(fields)
+    except ValidationError as error:
+        raise ParityError(explain(error)) from None
 
 
-def _expand(run: Any, room: int) -> Iterator[Entry]:
-    if not isinstance(run, dict) or not run:
+def _expand(fields: Any, room: int) -> Iterator[Entry]:
+    if not isinstance(fields, dict) or not fields:
         raise ParityError('a run is a mapping, such as "notebook: torch"')
-    parameters, matrix = _mapping(run, "parameters"), _mapping(run, "matrix")
-    if "out" in run.keys() | parameters.keys() | matrix.keys():
-        raise ParityError('a run takes no "out": its folder is its "name", under outputs/ or under --out')
-    _refuse_keys(run, KEYS)
-    if (notebook := _text(run, "notebook")) is None:
-        raise ParityError('"notebook" is missing')
-    if both := parameters.keys() & matrix.keys():
-        raise ParityError(f'"{min(both)}" is under both "parameters" and "matrix"')
-    axes = [_axis(name, values) for name, values in matrix.items()]
+    if "out" in fields:
+        raise ParityError(NO_OUT)
+    run = _validated(Run, fields)
+    axes = [_labelled(values) for values in run.matrix.values()]
     if math.prod(map(len, axes)) > room:
         raise ParityError(f"with its matrices written out, the file is over the limit of {MOST_ENTRIES} entries")
-    stem, common = _text(run, "name") or _label(notebook.removesuffix(".ipynb")), _common(run)
     for cell in itertools.product(*axes):
-        name = "-".join([stem, *(label for label, _ in cell)])
+        name = "-".join([run.name or _label(run.notebook.removesuffix(".ipynb")), *(label for label, _ in cell)])
         if not NAME.fullmatch(name) or name.lower() == INDEX_FILE.lower():
             raise ParityError(
                 f'"{name[:200]}" cannot name a folder; use up to 120 letters, digits and ._+-, and no sign first'
             )
-        values = parameters | {key: value for key, (_, value) in zip(matrix, cell, strict=True)}
-        if bool(common["serve"]) != any(isinstance(value, str) and _is_served(value) for value in values.values()):
+        values = run.parameters | {key: value for key, (_, value) in zip(run.matrix, cell, strict=True)}
+        if bool(run.serve) != any(isinstance(value, str) and f":{PORT}" in value for value in values.values()):
             raise ParityError(f'"serve" and a parameter such as candidate: "http://127.0.0.1:{PORT}" need each other')
         typed = {key: as_parameter(value) for key, value in values.items()}
-        yield Entry(name=name, notebook=notebook, parameters=typed, **common)
+        yield Entry(**run.model_dump(exclude={"name", "parameters", "matrix"}), name=name, parameters=typed)
 
 
-def _is_served(value: str) -> bool:
-    return f":{PORT}" in value
-
-
-def _common(run: dict[str, Any]) -> dict[str, Any]:
-    """What all the entries of a matrix share."""
-    expect = _text(run, "expect") or "equivalent"
-    if expect not in SEVERITY:
-        raise ParityError(f'"expect": "{expect}" is not a verdict; {suggest(expect, SEVERITY)}')
-    serve = _words(command) if (command := _text(run, "serve")) else []
-    if serve and not any(PORT in word for word in serve):
-        raise ParityError(f'"serve" must take its port as {PORT}, so that no other server is checked in its place')
-    return {
-        "expect": expect,
-        "resource": _text(run, "resource"),
-        "prepare": [_words(command) for command in _texts(run, "prepare")],
-        "serve": serve,
-        "needs": _texts(run, "needs"),
-    }
-
-
-def _axis(name: str, values: Any) -> list[tuple[str, Any]]:
+def _labelled(values: list[Any] | dict[str, Any]) -> list[tuple[str, Any]]:
     """Each value of one parameter, after its part of the folder's name."""
-    if not isinstance(values, list | dict) or not values:
-        raise ParityError(f'"matrix": "{name}" takes a list of values, or a mapping from labels to values')
     if isinstance(values, dict):
         return list(values.items())
     return [(_label("_".join(map(str, value)) if isinstance(value, list) else str(value)), value) for value in values]
@@ -190,38 +162,6 @@ def _axis(name: str, values: Any) -> list[tuple[str, Any]]:
 def _label(text: str) -> str:
     """Of a path or a hub name, the last part."""
     return re.sub(r"[^\w.+-]+", "_", PurePosixPath(text).name, flags=re.ASCII).strip("_")
-
-
-def _mapping(run: dict[str, Any], key: str) -> dict[str, Any]:
-    if not isinstance(run.get(key), dict | None):
-        raise ParityError(f'"{key}" takes a mapping from the names of parameters')
-    return run.get(key) or {}
-
-
-def _text(run: dict[str, Any], key: str) -> str | None:
-    if key in run and not (isinstance(run[key], str) and run[key].strip()):
-        raise ParityError(f'"{key}" takes one text')
-    return str(run[key]) if key in run else None
-
-
-def _texts(run: dict[str, Any], key: str) -> list[str]:
-    values = run.get(key, [])
-    values = values if isinstance(values, list) else [values]
-    if not all(isinstance(value, str) and value.strip() for value in values):
-        raise ParityError(f'"{key}" takes a text, or a list of texts')
-    return [str(value) for value in values]
-
-
-def _words(command: str) -> list[str]:
-    try:
-        words = shlex.split(command)
-    except ValueError as error:
-        raise ParityError(f"cannot read the command {foreign(command)}: {str(error).lower()}") from None
-    if operators := {"|", "||", "&", "&&", ";", "<", ">", ">>", "2>&1"}.intersection(words):
-        raise ParityError(f'a command runs without a shell, so "{min(operators)}" means nothing; use a script')
-    if not words or not words[0]:
-        raise ParityError(f'the command "{command}" names no program')
-    return words
 
 
 def _check_parameters(entry: Entry) -> None:
