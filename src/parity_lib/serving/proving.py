@@ -12,6 +12,7 @@ from parity_lib.errors import ParityError
 from parity_lib.evidence.conversion import LOSSLESS
 from parity_lib.report.folder import locked
 from parity_lib.serving import variables
+from parity_lib.serving.devices import device_kind
 from parity_lib.serving.files import MANIFEST, PROOFS, Pins, differences, write_record
 from parity_lib.serving.records import TEXT_ONLY, WITH_MTP, Manifest, Proof, Record
 
@@ -88,6 +89,8 @@ def grant(pins: Pins, result: Result, tuning: dict[str, str], gguf: str | None, 
         gguf=gguf,
         files=pins.digests,
     )
+    asked = evidence.parameters["device"]
+    device = device_kind(conversion.runtime, tuning, on_cpu=asked == "cpu")
     proof = Proof(
         runtime=conversion.runtime,
         exact_logits_equal=not conversion.reload.unequal,
@@ -97,7 +100,8 @@ def grant(pins: Pins, result: Result, tuning: dict[str, str], gguf: str | None, 
         runtime_environment={variables.MTP_MODE: str(int(mtp)), **tuning},
         runtime_sources=conversion.build,
         max_model_len=evidence.parameters.get("max_model_len"),
-        device=evidence.parameters["device"],
+        device=device or asked,
+        device_observed=device is not None,
         fixed_context=fixed_context,
         trust_remote_code=evidence.parameters["trust_remote_code"],
         budget=evidence.parameters["budget"],

@@ -85,6 +85,8 @@ class Proof(Record):
     runtime_sources: Any = None
     max_model_len: Any = None
     device: Any = None
+    device_observed: Any = False
+    """Whether `device` is the kind that the runtime was seen to have. If not, it is the parameter of that name."""
     fixed_context: Any = False
     """Whether the runtime chooses the model's RoPE factors by the context that it is launched with."""
     trust_remote_code: Any = False

@@ -19,6 +19,7 @@ from parity_lib.processes import claim_port
 from parity_lib.serving import tenstorrent, variables
 from parity_lib.serving.builds import installed_build
 from parity_lib.serving.commands import RUNTIMES
+from parity_lib.serving.devices import SPELLINGS, device_kind
 from parity_lib.serving.files import Pins, is_weights
 from parity_lib.serving.gate import PROVE, Claim, read_claim, verify_files
 from parity_lib.serving.records import TENSTORRENT
@@ -93,8 +94,9 @@ def _here(claim: Claim, options: argparse.Namespace, cache: Path | None) -> int:
         raise ParityError(f"the proof's max_model_len is {context!r}, which is not a number of tokens")
     _require_proven_options(claim, options)
     _require_proven_build(claim)
-    pins = verify_files(claim)
     tuning = {name: value for name, value in claim.variables.items() if name != variables.MTP_MODE}
+    _require_proven_device(claim, tuning)
+    pins = verify_files(claim)
     launch = Launch(
         claim.runtime,
         _model(claim, pins),
@@ -112,6 +114,8 @@ def _here(claim: Claim, options: argparse.Namespace, cache: Path | None) -> int:
     print(shlex.join(launch.command()), flush=True)
     if claim.proof.budget is not None:
         _say(f"the proof allows its weights a loss of {claim.proof.budget!r} nats")
+    if claim.proof.is_ours and _proven_device(claim) is None:
+        _say("the proof does not say which kind of device it was made on; prove it again to have that checked")
     if launch.context != context:
         _say(f"the proof was made with {f'a context of {context}' if context else 'the default context'}")
     if tuning:
@@ -149,6 +153,24 @@ def _require_proven_build(claim: Claim) -> None:
         names = [name for name in then | now if then.get(name) != now.get(name)]
         found = ", ".join(f"{name} was {then.get(name, 'absent')} and is {now.get(name, 'absent')}" for name in names)
         raise ParityError(f"the proof is for another build of the runtime {claim.runtime}: {found}; {PROVE}")
+
+
+def _proven_device(claim: Claim) -> str | None:
+    """Where it was not observed, `device` is the parameter, which placed mlx and no other server."""
+    device = claim.proof.device
+    placed = claim.runtime == "mlx" and device not in (None, "auto")
+    return SPELLINGS.get(str(device), str(device)) if claim.proof.device_observed or placed else None
+
+
+def _require_proven_device(claim: Claim, tuning: dict[str, str]) -> None:
+    """Each kind of device has kernels of its own, and faults of its own."""
+    if (proven := _proven_device(claim)) is None or installed_build(claim.runtime) is None:
+        return
+    if (now := device_kind(claim.runtime, tuning, on_cpu=proven == "cpu")) != proven:
+        here = f"would run on {now}" if now else "does not say which it would use"
+        raise ParityError(
+            f"the proof was made on the device {proven}, and here {claim.runtime} {here}; {PROVE} on this machine"
+        )
 
 
 def _model(claim: Claim, pins: Pins) -> Path:
