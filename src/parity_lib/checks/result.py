@@ -1,5 +1,6 @@
 """A verdict, with the tables behind it."""
 
+from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
@@ -10,10 +11,11 @@ from scipy import stats
 from parity_lib.checks.answers import by_type
 from parity_lib.checks.drafts import cycle_table, rates
 from parity_lib.checks.failures import times_the_floor
+from parity_lib.checks.measured import measured
 from parity_lib.checks.rung import NAMES, RungAnalysis
 from parity_lib.checks.ties import CONTEXT_TOKENS
 from parity_lib.checks.verdicts import EXIT_CODES, Check, Verdict, passes
-from parity_lib.evidence.records import Evidence
+from parity_lib.evidence.records import Evidence, Mode
 
 VERDICT_FORMAT = "parity-verdict/1"
 
@@ -65,18 +67,26 @@ class Result:
             "parameters": self.evidence.parameters,
         }
 
-    def _stack(self, tables: str) -> pd.DataFrame:
+    def _stack(self, tables: Callable[[RungAnalysis], dict[Mode, pd.DataFrame]]) -> pd.DataFrame:
         parts = [
             table.assign(precision=rung.precision, path=rung.names[mode])[["precision", "path", *table]]
             for rung in self.rungs
-            for mode, table in getattr(rung, tables).items()
+            for mode, table in tables(rung).items()
             if len(table)
         ]
         return pd.concat(parts, ignore_index=True) if parts else pd.DataFrame()
 
     def positions(self) -> pd.DataFrame:
-        """Every scored position. `kl`, `logits`, `peak` and `gap` are squared errors, each beside its `_floor`."""
-        return self._stack("positions")
+        """Every scored position. `kl`, `logits`, `peak` and `gap` are squared errors, each beside its `_floor`.
+
+        NaN is what was not measured. With lossy weights, `kl` is `kl_original`, which the budget judges. Beside it
+        is `kl_own_weights`, from the reference on the candidate's weights, or a server's `kl_listed`.
+        """
+        return self._stack(
+            lambda each: {
+                block.mode: measured(each.positions[block.mode], each.rung, block) for block in each.rung.blocks
+            }
+        )
 
     def at(self, case: str, position: int) -> pd.DataFrame:
         """One position of one case, in each pass that has it: its error, and each side's likeliest next token."""
@@ -104,11 +114,11 @@ class Result:
 
     def slices(self) -> pd.DataFrame:
         """Every slice's error as a multiple of the floor, with its bounds and its verdict."""
-        return self._stack("slices")
+        return self._stack(lambda rung: rung.slices)
 
     def forks(self) -> pd.DataFrame:
         """Every generated token that the reference would not have chosen: defects first, and the widest gap first."""
-        forks = self._stack("forks")
+        forks = self._stack(lambda rung: rung.forks)
         return (
             forks.sort_values(["verdict", "gap"], ascending=[True, False], ignore_index=True) if len(forks) else forks
         )
@@ -150,7 +160,7 @@ class Result:
         return pd.DataFrame(sorted(rows, key=lambda row: -row["gap"]))
 
     def worst_cases(self, count: int = 3) -> pd.DataFrame:
-        """At each precision, the cases furthest above their floor in the forward pass, at their worst position."""
+        """At each precision, the cases furthest above their floor in the forward pass, each where its KL is largest."""
         rows = []
         for rung in self.rungs:
             block = rung.rung.block("forward")
@@ -159,7 +169,7 @@ class Result:
             table, words = rung.positions["forward"], self.evidence.words
             sums = table.groupby("item")[["logits", "logits_floor"]].sum()
             for item, ratio in np.sqrt(sums["logits"] / sums["logits_floor"]).nlargest(count).items():
-                row = (table["kl"] - table["kl_floor"])[table["item"] == item].idxmax()
+                row = table.loc[table["item"] == item, "kl"].idxmax()
                 case, position = self.evidence.inputs.cases[item], table.at[row, "position"]
                 end = len(case.ids) if self.evidence.inputs.task == "classifier" else position + 1
                 names = dict(enumerate(case.options)) if case.decision else words

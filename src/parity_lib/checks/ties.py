@@ -1,4 +1,4 @@
-"""Where the candidate chose another token or option than the reference: a near-tie, or a defect?"""
+"""Where the candidate chose another token or option than the reference: a near-tie, lossy weights, or a defect?"""
 
 from dataclasses import dataclass
 
@@ -7,6 +7,7 @@ import pandas as pd
 
 from parity_lib.arrays import Array
 from parity_lib.checks.drafts import speculates
+from parity_lib.checks.verdicts import count
 from parity_lib.evidence.cycles import cycles_of, prefilled
 from parity_lib.evidence.records import Block, Evidence, Item, Rung
 from parity_lib.evidence.trace import ANY_STOP
@@ -34,6 +35,8 @@ class Ties:
     usual: float
     at_router_tie: float
     limit: float
+    lossy: bool = False
+    """The candidate's weights are not known, so the gap is what their loss can overturn. That is no rounding."""
 
     def allowed(self, table: pd.DataFrame) -> Array:
         """For each position. It is wider where the floor itself is far off."""
@@ -42,7 +45,22 @@ class Ties:
 
     def label(self, behind: Array, table: pd.DataFrame) -> Array:
         """`behind` is how far the reference puts the candidate's choice behind its own."""
-        return np.where((behind <= self.allowed(table)) | table["excused"], "near-tie", "defect")
+        wide = np.where(table["excused"], "set aside", "defect")
+        return np.where(behind <= self.allowed(table), "lossy" if self.lossy else "near-tie", wide)
+
+    @property
+    def bound(self) -> str:
+        """Words that the widest allowed gap follows."""
+        return "the loss of its weights explains at most" if self.lossy else "a tie is at most"
+
+
+def tally(labels: pd.Series, noun: str) -> str:
+    """How many forks or flips have each label."""
+    words = {"lossy": " within the loss of its weights", "set aside": " set aside"}
+    return ", ".join(
+        count(number, noun) + words[label] if label in words else count(number, label)
+        for label, number in sorted(labels.value_counts().items())
+    )
 
 
 def measure_ties(evidence: Evidence, rung: Rung, tables: list[pd.DataFrame]) -> Ties:
@@ -52,7 +70,7 @@ def measure_ties(evidence: Evidence, rung: Rung, tables: list[pd.DataFrame]) -> 
         errors = np.maximum(forward.error.gap[forward.told], errors.mean())
     limit = evidence.thresholds.ratio[rung.precision]
     usual = limit * float(np.sqrt(np.quantile(errors, evidence.thresholds.tie_quantile)))
-    return Ties(usual, limit * float(np.sqrt(errors.max())), limit)
+    return Ties(usual, limit * float(np.sqrt(errors.max())), limit, rung.weights == "unknown")
 
 
 def forks(evidence: Evidence, block: Block, table: pd.DataFrame, ties: Ties) -> pd.DataFrame:
