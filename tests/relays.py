@@ -7,6 +7,9 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import requests
 
+LENIENT = {"chat_parser": '{"parsers":[{"type":"epsilon"}],"rules":{},"root":0}'}
+"""Without it, llama.cpp answers 500 when a text is not UTF-8."""
+
 
 @contextmanager
 def answering(answer):
@@ -55,8 +58,7 @@ def relay(url, before=lambda body: None, after=lambda reply, sent: None, openai=
             return *forward(url, path, body), {}
         sent = dict(body)
         before(body)
-        lenient = {"chat_parser": '{"parsers":[{"type":"epsilon"}],"rules":{},"root":0}'} if openai else {}
-        status, reply = forward(url, path, body | lenient)
+        status, reply = forward(url, path, body | (LENIENT if openai else {}))
         for each in (reply if isinstance(reply, list) else [reply]) if status == 200 else []:
             after(each, sent)
         return status, reply, {}

@@ -26,6 +26,7 @@ from parity_lib.engines.checkpoint import find_checkpoint
 from parity_lib.engines.tensor_files import read_tensors
 from parity_lib.engines.tensors import compare_tensors
 from parity_lib.processes import claim_port
+from parity_lib.serving.devices import device_kind
 from parity_lib.serving.files import MANIFEST, PROOFS, RECORDS
 from parity_lib.serving.gate import read_claim, verify_files
 
@@ -314,10 +315,14 @@ class TestLlamaCpp:
         assert "a second launch" in reason(result, "reload")
         assert "127.0.0.1" not in json.dumps(result.to_dict())
         assert verify_files(claim := read_claim(tmp_path, "llama.cpp")).digests.keys() == {claim.manifest.gguf}
-        result.evidence.rungs[0].precision = "float16"
-        assert ("proven precision", "inconclusive") in [
-            (check.name, check.verdict) for check in check_conversion(result.evidence, "equivalent")
-        ]
+        assert (claim.proof.device, claim.proof.device_observed) == (device_kind("llama.cpp", {}, False), True)
+
+    def test_coarser_arithmetic_gets_no_proof_in_float32_whatever_the_budget(self, llama, tmp_path):
+        (folder := tmp_path / "q8").mkdir()
+        ggufs.quantize(ggufs.convert(llama, tmp_path / "tiny.gguf"), folder / "tiny.gguf", "Q8_0")
+        result = prove(llama, folder, "llama.cpp", budget=0.01)
+        assert result.verdict == "inconclusive" and not records(folder)
+        assert reason(result, "precision").endswith("set dtype to float16, or run it on a float32 file")
 
     def test_its_settings_and_its_template_are_held_to_the_source_s(self, llama, llama_copy, tmp_path, evidence):
         tiny.edit_json(llama_copy / "config.json", rms_norm_eps=1e-6)

@@ -19,8 +19,10 @@ from safetensors.numpy import save
 from parity_lib import cli, digests
 from parity_lib.engines.checkpoint import Checkpoint
 from parity_lib.errors import ParityError
+from parity_lib.privacy import scrub
 from parity_lib.processes import claim_port
 from parity_lib.serving.builds import installed_build
+from parity_lib.serving.devices import device_kind
 from parity_lib.serving.files import BINDING, MANIFEST, PROOFS
 from parity_lib.serving.gate import read_claim, verify_files
 from parity_lib.serving.runtimes import temporary_server
@@ -395,6 +397,41 @@ class TestProofs:
             verify_files(read_claim(proven(manifest={"files": files})))
 
 
+class TestDevices:
+    @pytest.fixture
+    def lists(self, programs):
+        """llama.cpp's own list, from a file, so that the program and its digest stay the same."""
+        (programs / "llama-server").write_text(f"#!{sys.executable}\nprint(open({str(programs / 'list')!r}).read())")
+        return lambda *lines: (programs / "list").write_text("\n  ".join(["Available devices:", *lines]))
+
+    def test_a_proof_holds_on_its_own_kind_of_device_alone(self, lists, proven, command, refusal):
+        cpu, gpu = "BLAS: MKL (0 MiB, 0 MiB free)", "CUDA0: NVIDIA H100 (81089 MiB, 80563 MiB free)"
+        for device, own, other in (("cpu", [cpu], [cpu, gpu]), ("cuda", [gpu], [])):
+            folder = proven("llama.cpp", proof={"device": device, "device_observed": True})
+            lists(*own)
+            assert command(folder)
+            lists(*other)
+            assert f"made on the device {device}, and here llama.cpp would run on" in refusal(folder)
+
+    def test_a_runtime_that_does_not_say_is_refused(self, lists, proven, refusal):
+        assert "does not say which" in refusal(proven("llama.cpp", proof={"device": "cpu", "device_observed": True}))
+
+    @pytest.mark.parametrize("runtime", ["mlx", "vllm"])
+    def test_other_runtimes_are_held_to_it_too(self, runtime, proven, command, refusal):
+        assert command(proven(runtime, proof={"device": device_kind(runtime, {}, False), "device_observed": True}))
+        assert "made on the device vulkan" in refusal(
+            proven(runtime, proof={"device": "vulkan", "device_observed": True})
+        )
+
+    def test_an_earlier_proof_is_held_only_to_a_device_that_placed_its_runtime(self, proven, parity, refusal):
+        for runtime, device in (("mlx", "auto"), ("vllm", "cuda")):
+            folder = proven(runtime, proof={"device": device})
+            status, _, said = parity("serve", "--checkpoint", folder, "--print-command")
+            assert status == 0 and "does not say which kind of device" in said
+        absent = "mps" if sys.platform == "linux" else "cuda"
+        assert "made on the device" in refusal(proven("mlx", proof={"device": absent}))
+
+
 def until(condition):
     deadline = time.monotonic() + 60
     while not condition():
@@ -475,5 +512,6 @@ class TestRunning:
         with pytest.raises(ParityError, match="not ready"), temporary_server("vllm", tmp_path, timeout=0.2):
             pass
         (programs / "vllm").write_text("#!/bin/sh\necho 'ValueError: no such model' >&2; exit 3")
-        with pytest.raises(ParityError, match=r"status 3.*no such model"), temporary_server("vllm", tmp_path):
+        with pytest.raises(ParityError, match=r"status 3.*no such model") as raised, temporary_server("vllm", tmp_path):
             pass
+        assert scrub(str(raised.value)) == "vllm exited with status 3 as it started"

@@ -14,11 +14,12 @@ from hypothesis import strategies as st
 from relays import answering
 
 from parity_lib import ParityError, Sampling, Settings
-from parity_lib.collect.served import scored_places
+from parity_lib.collect.served_passes import scored_places
 from parity_lib.engines.servers import client as clients
 from parity_lib.engines.servers.caller import Caller
 from parity_lib.engines.servers.client import Client
-from parity_lib.engines.servers.dialects import Ask, Vllm, connect
+from parity_lib.engines.servers.detection import connect
+from parity_lib.engines.servers.dialects import Ask, Vllm
 from parity_lib.engines.servers.replies import Reply, Step, read_completion, read_counters, read_llama_cpp
 from parity_lib.engines.servers.vetting import Row, as_listed, nonfinite, same_text, vet, vet_step
 from parity_lib.evidence.inputs import Encoded, Inputs
@@ -241,7 +242,7 @@ def test_the_key_goes_to_the_server_alone_and_into_no_message(monkeypatch):
             return (307, "", {"Location": other}) if path == "/moved" else echo
 
         with answering(answer) as url:
-            with pytest.raises(ParityError, match=r"400 at /echo: bad Bearer \[secret\]$"):
+            with pytest.raises(ParityError, match=r"400 at /echo: ⟦bad Bearer \[secret\]⟧$"):
                 Client(url, 5, 3).json("/echo")
             with pytest.raises(ParityError, match="follows no redirect"):
                 Client(url, 5, 3).json("/moved")

@@ -20,6 +20,7 @@ from test_notebooks import run
 
 import parity_lib
 from parity_lib import ParityError
+from parity_lib.checks.verdicts import figure
 from parity_lib.evidence.served import Drafts
 from parity_lib.processes import claim_port
 from parity_lib.report import server as shown
@@ -75,6 +76,9 @@ class TestLlamaCpp:
         assert {"token ids", "prompt lengths", "cache hits", *in_float32(*PASSES, "sampling")} <= set(verdicts(result))
         assert noted(result, "its top 20 log-probabilities") and not noted(result, OF_LOGPROBS)
         assert shown.agreement(result).frame["same tokens"].min() > 0
+        table = result.positions().query("path != 'sampling'")
+        assert table["kl"].notna().equals(table["told"].astype(bool)) and table["logits"].isna().any()
+        assert verdicts(result)["overlap"] == "equivalent"
 
         for exchange in result.evidence.server.exchanges:
             exchange.cached, exchange.nonfinite, exchange.drafts = 0, 1, Drafts(drafted=3, accepted=3)
@@ -103,17 +107,26 @@ class TestLlamaCpp:
             planted.behind["batch"] = 0 * planted.behind["batch"]
         assert verdicts(parity_lib.judge(result.evidence))["tokens alone"] == "inconclusive"
 
-    def test_its_default_cache_is_judged_in_float16(self, files, judge):
+    def test_its_default_cache_passes_in_float16(self, files, judge):
         with llama_cpp(files["llama"], dtype="float16") as url:
-            result = judge(url, speculative=True)
+            result = judge(url, dtype="float16", speculative=True)
         assert [check.name for check in result.checks if check.verdict not in ("equivalent", "identical")] == ["drafts"]
-        assert result.rungs[0].precision == "float16" and noted(result, "-ctk f32 -ctv f32 -fa off")
+
+    def test_a_wrong_epsilon_cannot_pass_as_float32_behind_a_16_bit_cache(self, llama, judge, tmp_path):
+        path = ggufs.convert(llama, tmp_path / "e.gguf", edit=lambda writer: writer.add_layer_norm_rms_eps(9.5e-6))
+        with llama_cpp(path, dtype="float16") as url:
+            result = judge(url, max_tokens=4)
+        assert result.verdict == "inconclusive" and result.rungs[0].precision == "float16"
+        assert all(words in result.sentence for words in ("KV cache", "-ctk f32 -ctv f32 -fa off", "dtype to float16"))
 
     def test_a_q4_file_needs_a_budget_that_covers_it(self, files, judge, tmp_path):
         with llama_cpp(ggufs.quantize(files["llama"], tmp_path / "q4.gguf"), dtype="float16") as url:
             assert "forward pass (float16)" in failing(judge(url, dtype="float16"))
             result = judge(url, dtype="float16", budget=0.01)
         assert result.verdict == "equivalent" and "could hide" in result.sentence
+        table = result.positions()
+        assert f"is {figure(table['kl'].mean())} nats" in reason(result, "budget (float16)")
+        assert table["kl_listed"].notna().equals(table["told"]) and not table["told"].all()
         result.evidence.parameters["budget"] = 1e-6
         assert failing(parity_lib.judge(result.evidence)) == {"budget (float16)"}
 
@@ -166,8 +179,8 @@ class TestLlamaCpp:
         with llama_cpp(ggufs.convert(llama_copy, tmp_path / "nan.gguf")) as url:
             assert "NaN" in reason(judge(url, max_tokens=2, limit=2), "replies")
 
-    def test_one_that_dies_midway_gives_no_verdict(self, honest, judge):
-        left = iter(range(60))
+    def test_one_that_dies_before_it_has_shown_anything_gives_no_verdict(self, honest, judge):
+        left = iter(range(8))
 
         def answer(path, body, _):
             return None if next(left, None) is None else (*relays.forward(honest, path, body), {})

@@ -140,6 +140,8 @@ def after_doubtful_splits(evidence: Evidence, block: Block, table: pd.DataFrame)
         begun, part, _ = word.partition("\ufffd")  # a token may hold part of a character
         unseen = bool(part) and (not rest[len(begun) :][:1].isascii() or (item.broken and begun.startswith(rest)))
         unseen |= fork.expected in evidence.server.hidden
+        # A first token that cannot be read may have won a tie. Where there are numbers, they are the better judge.
+        unseen |= item.broken and not item.tokens and evidence.server.probe.alternatives > 0
         doubtful[fork.Index] = item.inferred and (fits or unseen)
     return pd.Series(doubtful).groupby(table["item"]).cummax().to_numpy()
 

@@ -1,15 +1,18 @@
 """The checks that only a server gets: its counts, its text, its cache and drafts, and what tokens alone can show."""
 
 from parity_lib.checks.rung import RungAnalysis
-from parity_lib.checks.verdicts import Check, Finding, count
+from parity_lib.checks.verdicts import Check, Finding, count, figure
 from parity_lib.evidence.records import Evidence
 from parity_lib.evidence.served import Drafts, Exchange, Planted, Served
+from parity_lib.precision import coarser
 
 
 def check_server(evidence: Evidence, analyses: list[RungAnalysis]) -> list[Check]:
     if (served := evidence.server) is None:
         return []
     findings = {
+        "failed steps": _failed(served),
+        "overlap": _overlap(served),
         "token counts": _token_counts(served),
         "other texts and chats": _trials(served),
         "refusals": _refusals(served),
@@ -21,6 +24,42 @@ def check_server(evidence: Evidence, analyses: list[RungAnalysis]) -> list[Check
         "tokens alone": _power(served, analyses[0]),
     }
     return [Check(name, *finding) for name, finding in findings.items() if finding]
+
+
+def check_kv_cache(evidence: Evidence) -> Check | None:
+    """An objection where the server was found to compute more coarsely than `dtype`, and than its numbers show."""
+    if (served := evidence.server) is None:
+        return None
+    rung = evidence.rungs[0]
+    if not (coarser(rung.precision, rung.asked) and coarser(rung.precision, rung.outputs or rung.asked)):
+        return None
+    found, remedy = f"{served.kind} has no float32 KV cache", f"set dtype to {rung.precision}"
+    if (disagreement := served.probe.disagreement) is not None:
+        found = (
+            f"its logits for one prompt differ by {figure(disagreement)} nats with the way that it is read, as they "
+            "do with a 16-bit KV cache or 16-bit arithmetic"
+        )
+        remedy += ", or run it on a float32 file" + ("" if evidence.conversion else " with -ctk f32 -ctv f32 -fa off")
+    reason = f"dtype is {rung.asked}, but {found}, so it was judged in {rung.precision}, where a small fault can hide"
+    return Check("precision", "inconclusive", f"{reason}; {remedy}")
+
+
+def _failed(served: Served) -> Finding | None:
+    steps = [f"{step} ({why})" for step, why in served.failed.items()]
+    return ("inconclusive", f"it failed in {' and in '.join(steps)}") if steps else None
+
+
+def _overlap(served: Served) -> Finding | None:
+    if served.overlap is None:
+        return None
+    together, sent = served.overlap
+    reason = (
+        f"{together} of {count(sent, 'request')} that were sent at once were answered at the first try, while another "
+        "was in flight"
+    )
+    if 2 * together > sent:
+        return "equivalent", reason
+    return "inconclusive", f"only {reason}, so little ran concurrently; let the server take several requests at a time"
 
 
 def _token_counts(served: Served) -> Finding | None:

@@ -2,7 +2,7 @@
 
 from parity_lib.checks.rung import RungAnalysis
 from parity_lib.checks.server import no_hits, reused, total_drafts
-from parity_lib.checks.verdicts import count, figure
+from parity_lib.checks.verdicts import count
 from parity_lib.evidence.records import Evidence
 from parity_lib.evidence.served import Flaw, Served
 
@@ -46,27 +46,34 @@ def server_notes(evidence: Evidence, served: Served, analysis: RungAnalysis) -> 
     stale = sum(each.sent > 1 and (each.cached or 0) >= each.sent - 1 for each in cold)
     speculated, sampled = total_drafts(served).drafted > 0, analysis.sample
     strays = any(check.verdict == "different" for check in analysis.checks)
-    mixed = rung.precision != rung.asked and rung.outputs == "float32"
+    misspelt = any(pair[0] != pair[1] for pair in served.counts.values()) or any(each.counts for each in served.trials)
     found = {
-        f"dtype is float32, but its logits for one prompt differ by {figure(probe.disagreement or 0)} nats with the "
-        "way that it is read, which float32 does not explain. So it was judged in float16. For float32 throughout, "
-        "start llama.cpp on a float32 file with -ctk f32 -ctv f32 -fa off.": mixed,
         "llama.cpp keeps its cache in float16 unless it is started with -ctk f32 -ctv f32 -fa off. If this one was "
         "not, set dtype to float16.": served.kind == "llama.cpp" and rung.precision == "float32" and strays,
+        "Many servers, such as LM Studio, keep their KV cache in float16 whatever the weights are. If this one does, "
+        "set dtype to float16.": served.kind == "OpenAI-compatible server" and rung.precision == "float32" and strays,
+        "Ollama formats a chat with the TEMPLATE of its Modelfile, or with a built-in one that resembles the file's. "
+        "`ollama show MODEL --template` prints it.": served.kind == "Ollama" and misspelt,
+        f"These steps failed, so what they check may be missing: {', '.join(served.failed)}.": served.failed,
         f"It rounds log-probabilities to {served.decimals} decimals, and the floor allows for it.": served.decimals,
         f"It takes {', '.join(ignored)} without complaint, and in a probe that had no effect.": ignored,
         "It shows no token ids, so a tokenizer or chat template that gives as many tokens, but others, could hide.": (
             served.counts and not probe.tokenizes
         ),
         "Its tokenizer was not checked: it shows neither token ids nor their count.": (
-            evidence.mismatches is None and not served.counts
+            evidence.mismatches is None and not (served.counts or served.trials or served.failed)
         ),
         f"The longest prompt had {max(each.sent for each in served.exchanges):,} tokens, so a cut or a fault beyond "
         "that would not show. Set cross to try a longer one.": True,
         f"Its cache was not shown to be in use: {no_hits(served)}.": not reused(served),
         f"Its cache already held {stale} of the {count(len(cold), 'prompt')} that were meant to be cold.": stale,
         "It has one slot, so concurrent requests waited for each other, and no batch was checked.": probe.slots == 1,
-        "Concurrent requests were not checked: only one case is decoded.": "batch" not in analysis.positions,
+        "Ollama runs concurrent requests in turn, and makes no batch, unless OLLAMA_NUM_PARALLEL is over 1.": (
+            served.kind == "Ollama"
+        ),
+        "Concurrent requests were not checked: no two cases are decoded to the same max_tokens.": (
+            "batch" not in analysis.positions and not served.failed
+        ),
         "Speculation was not checked as such: its counters show no drafts.": not speculated,
         "Sampling was not checked: temperature is 0.": not evidence.parameters.get("temperature"),
         "Its drafter is not known, so a lean toward any but prompt lookup could hide. Name its draft model in draft.": (

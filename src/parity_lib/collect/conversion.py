@@ -22,7 +22,7 @@ from parity_lib.evidence.conversion import Conversion, Reload
 from parity_lib.evidence.inputs import Inputs
 from parity_lib.evidence.records import Block, Evidence, Recording, Section, Side
 from parity_lib.fingerprints import environment, fingerprint_code, fingerprint_value
-from parity_lib.privacy import public_name, scrub
+from parity_lib.privacy import public_name, publishable
 from parity_lib.serving.runtimes import temporary_server
 from parity_lib.workloads import Workload
 
@@ -50,7 +50,7 @@ def measure_checkpoint(subject: Subject, conversion: Conversion, workload: Workl
         if not tensors_that(conversion, subject.given.budget is not None, "fault"):
             raise
         evidence = _without_outputs(subject, inputs)
-        conversion.failure = scrub(str(error))
+        conversion.failure = publishable(error)
     else:
         evidence = measure(recording, inputs, subject.settings)
     evidence.parameters["candidate_model"] = public_name(subject.name)
@@ -94,18 +94,25 @@ def _without_outputs(subject: Subject, inputs: Inputs) -> Evidence:
 def reload_checkpoint(subject: Subject, evidence: Evidence, workload: Workload) -> Reload | None:
     """Do the work again in a process that has only the folder, and keep what each run gave.
 
-    None for a checkpoint that is already shown to be different.
+    None for a checkpoint that is already shown to be different, or where either run failed.
     """
     if evidence.conversion is None or judge(evidence).verdict == "different":
         return None
+    if evidence.server and evidence.server.failed:
+        return None
     how = _relaunch if subject.runtime in RUNTIMES else _reload
-    evidence.conversion.reload = how(subject, evidence, workload)
+    try:
+        evidence.conversion.reload = how(subject, evidence, workload)
+    except ParityError as error:
+        evidence.notes.append(f"The second run failed ({publishable(error)}).")
     return evidence.conversion.reload
 
 
 def _relaunch(subject: Subject, evidence: Evidence, workload: Workload) -> Reload:
     first, second = evidence.server, _record(subject, workload, evidence.inputs).server
     assert first is not None and second is not None
+    for step, why in second.failed.items():
+        raise ParityError(f"in {step}, {why}")
     lists = [block.listed for block in evidence.rungs[0].blocks if block.mode in ("forward", "alone", "warm")]
     tokens = sum(int(listed.told.sum()) for listed in lists if listed is not None)
     return Reload(first={ONE_BY_ONE: first.outputs}, second={ONE_BY_ONE: second.outputs}, tokens=tokens)

@@ -12,6 +12,7 @@ from parity_lib.evidence.inputs import Inputs
 from parity_lib.evidence.records import OwnTokens
 from parity_lib.evidence.served import Spelt
 from parity_lib.fingerprints import fingerprint_value
+from parity_lib.privacy import publishable
 from parity_lib.progress import track
 from parity_lib.sampling import shared_length
 from parity_lib.workloads import Workload
@@ -51,26 +52,34 @@ class Tokenization:
             if count_instead if ids is None else count_anyway and ids in prompt.right:
                 count = server.count(prompt.sent)
         except RefusedError as error:
-            self.refused[prompt.name] = str(error)
+            self.refused[prompt.name] = publishable(error)
         else:
             self.chats |= {prompt.name: ids is not None or count is not None} if prompt.is_chat else {}
         return ids, count
 
+    def compare(self, workload: Workload, inputs: Inputs) -> None:
+        """What is found stays here, also if the server fails on the way."""
+        self.compare_cases(workload, inputs)
+        self.compare_trials()
+        if any(self.chats.values()):  # then it has the endpoint, whatever status it gave for the others
+            self.refused |= {name: "it answers other chats" for name, answered in self.chats.items() if not answered}
+        elif self.chats:
+            self.notes.append("Its chat template was not checked: it has no endpoint that shows or counts a chat.")
+
     def compare_cases(self, workload: Workload, inputs: Inputs) -> None:
         """What it runs need not be what it shows, so the longest text and the longest chat are counted all the same."""
-        differing, kinds, shown = {}, set(), False
+        kinds, template = set(), self.caller.server.facts.get("template")
         prompts = sorted(_cases(workload, inputs, self.caller), key=lambda prompt: -len(prompt.right[0]))
         for prompt in track(prompts, "server: tokenizing"):
             ids, count = self.ask(prompt, prompt.is_chat not in kinds, prompt.is_chat or self.caller.probe.takes_ids)
             kinds.add(prompt.is_chat)
-            shown |= ids is not None
-            if ids is not None and ids not in prompt.right:
-                differing[prompt.name] = ids
+            if ids is not None:
+                self.own = self.own or OwnTokens(differing={}, template=inputs.fingerprints["template"])
+                if ids not in prompt.right:
+                    self.own.differing[prompt.name] = ids
+                    self.own.template = fingerprint_value(template) if template else self.own.template
             if count is not None:
                 self.counts[prompt.name] = (count if count in map(len, prompt.right) else len(prompt.right[0]), count)
-        template = self.caller.server.facts.get("template")
-        template = fingerprint_value(template) if template and differing else inputs.fingerprints["template"]
-        self.own = OwnTokens(differing=differing, template=template) if shown else None
 
     def compare_trials(self) -> None:
         for prompt in _trials(self.caller):
@@ -82,17 +91,6 @@ class Tokenization:
             elif count is not None and count not in map(len, prompt.right):
                 trial.counts = (len(expected), count)
             self.trials += [] if ids is None and count is None else [trial]
-
-
-def compare_tokenization(workload: Workload, inputs: Inputs, caller: Caller) -> Tokenization:
-    found = Tokenization(caller)
-    found.compare_cases(workload, inputs)
-    found.compare_trials()
-    if any(found.chats.values()):  # then it has the endpoint, whatever status it gave for the others
-        found.refused |= {name: "it answers other chats" for name, answered in found.chats.items() if not answered}
-    elif found.chats:
-        found.notes.append("Its chat template was not checked: it has no endpoint that shows or counts a chat.")
-    return found
 
 
 def _cases(workload: Workload, inputs: Inputs, caller: Caller) -> Iterator[Prompt]:

@@ -130,6 +130,10 @@ class Served(BaseModel):
     outputs: str = ""
     """The fingerprint of all tokens and numbers from the requests that ran one at a time."""
     planted: list[Planted] = []
+    overlap: tuple[int, int] | None = None
+    """Of the requests that were sent at once: how many were answered while another was too, and how many there were."""
+    failed: dict[str, str] = {}
+    """Why, for each step that it did not finish."""
 
 
 def spans_of(section: "Section | Block", inputs: Inputs) -> list[Span]:

@@ -16,6 +16,7 @@ from parity_lib.engines.spec import require_extra
 from parity_lib.errors import ParityError
 from parity_lib.fingerprints import PACKAGE
 from parity_lib.precision import Precision
+from parity_lib.privacy import foreign
 from parity_lib.processes import LOOPBACK, claim_port, running, status_of
 from parity_lib.serving import variables
 
@@ -147,4 +148,4 @@ def _complaint(log: IO[bytes]) -> str:
     log.seek(0)
     lines = [" ".join(line.split()) for line in log.read().decode(errors="replace").splitlines() if line.strip()]
     errors = [line for line in lines if "error:" in line.lower() or "error loading" in line] or lines[-1:]
-    return " … ".join(dict.fromkeys(line[-300:] for line in errors[:1] + errors[-1:])) or "it printed nothing"
+    return foreign(" … ".join(dict.fromkeys(line[-300:] for line in errors[:1] + errors[-1:]))) or "it printed nothing"

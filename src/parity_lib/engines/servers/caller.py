@@ -70,7 +70,7 @@ class Caller:
         items = []
         for row, (item, reply) in enumerate(zip(cases, self.server.send(asks), strict=True)):
             vetted = vet(reply, item.prompt(self.inputs), None, self.words)
-            if vetted.inferred and reply.text:
+            if reply.cut or (vetted.inferred and reply.text):
                 raise UnreadableError
             items.append(self._item("sampled", item, row, reply, replace(vetted, inferred=False), sampling))
         return items
@@ -135,6 +135,8 @@ class Caller:
                 item.ending = "overrun" if item.tokens else item.ending
             elif item.ending == "overrun" or (item.tokens and not (reply.stopped or excess or item.broken)):
                 item.ending = "complete"
+        elif item.ending == "silent" and reply.cut:
+            item.ending = "complete"
         elif item.ending == "silent" and self.words.ends & set(item.tokens[-1:]):
             self.other_stops.add(item.tokens[-1])
             item.ending = "complete"

@@ -3,8 +3,10 @@
 import json
 import os
 import re
+import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import Any, TypeVar
 from urllib.parse import urlsplit
@@ -14,18 +16,21 @@ import tenacity
 import urllib3
 
 from parity_lib.errors import ParityError
-from parity_lib.privacy import scrub
+from parity_lib.privacy import foreign
 
 KEY_VARIABLE = "PARITY_API_KEY"
 LOOPBACK = re.compile(r"localhost|127(\.\d+){3}|::1")
 MOST_BYTES = 2**28
 FIRST_WAIT, LONGEST_WAIT = 0.5, 30.0
-SHOWN_CHARACTERS = 200
 
 Answer = TypeVar("Answer")
 
 
-class RefusedError(ParityError):
+class ServerError(ParityError):
+    """A request got no answer that can be used."""
+
+
+class RefusedError(ServerError):
     """The server is there, and will not take this request."""
 
 
@@ -34,9 +39,9 @@ class MissingError(RefusedError):
 
 
 class _BusyError(Exception):
-    def __init__(self, reason: str, status: int | None = None, wait: str = "") -> None:
+    def __init__(self, reason: str, words: Any = None, status: int | None = None, wait: str = "") -> None:
         super().__init__(reason)
-        self.status = status
+        self.words, self.status = words, status
         self.wait = float(wait) if wait.isdecimal() else 0.0
 
 
@@ -48,17 +53,34 @@ class Client:
         if not (self.key.isascii() and self.key.isprintable()):
             raise ParityError(f"{KEY_VARIABLE} holds a character that no HTTP header can carry")
         self.retried = False
+        self.overlapped: list[bool] = []
+        """For each request that was sent with others: whether it and another were in flight at once, and answered."""
 
     def json(self, path: str, body: dict[str, Any] | None = None) -> Any:
         """GET, or with a body, POST."""
-        text = self.text(path, body)
-        try:
-            return json.loads(text)
-        except (ValueError, RecursionError):
-            raise RefusedError(f"the server's reply to {path} is not JSON: {self.quote(text)}") from None
+        return self._parse(path, self.text(path, body))
 
     def text(self, path: str, body: dict[str, Any] | None = None) -> str:
-        return self._persist(path, body, lambda chunks: b"".join(chunks).decode(errors="replace"))
+        return self._persist(path, body, _joined)
+
+    def together(self, path: str, bodies: Sequence[dict[str, Any]]) -> list[Any]:
+        """POST these at once. A request that had to be sent again may have run alone, so it overlaps nothing."""
+        if len(bodies) == 1:
+            return [self.json(path, bodies[0])]
+        ready, flights = threading.Barrier(len(bodies)), dict[int, tuple[float, float]]()
+
+        def post(row: int) -> Any:
+            starts: list[float] = []
+            ready.wait()
+            text = self._persist(path, bodies[row], _joined, lambda _: starts.append(time.perf_counter()))
+            if len(starts) == 1:
+                flights[row] = (starts[0], time.perf_counter())
+            return self._parse(path, text)
+
+        with ThreadPoolExecutor(len(bodies)) as pool:
+            found = list(pool.map(post, range(len(bodies))))
+        self.overlapped += [_overlaps(row, flights) for row in range(len(bodies))]
+        return found
 
     def optional(self, path: str, body: dict[str, Any] | None = None, strict: bool = False) -> dict[str, Any]:
         """The object that an endpoint gives, or an empty one if the server lacks it or, unless `strict`, refuses."""
@@ -69,22 +91,28 @@ class Client:
         return found if isinstance(found, dict) else {}
 
     def events(self, path: str, body: dict[str, Any]) -> list[tuple[float, str]]:
-        """The data of each server-sent event, with the seconds from the request to its arrival."""
+        """The data of each server-sent event or line of JSON, with the seconds from the request to its arrival."""
         sent = [0.0]
 
         def read(chunks: Iterator[bytes]) -> list[tuple[float, str]]:
             found, pending = [], b""
             for chunk in chunks:
                 seconds, (*lines, pending) = time.perf_counter() - sent[0], (pending + chunk).split(b"\n")
-                found += [(seconds, line[5:].decode(errors="replace")) for line in lines if line.startswith(b"data:")]
+                data = (line.removeprefix(b"data:") for line in lines if line.startswith((b"data:", b"{")))
+                found += [(seconds, each.decode(errors="replace")) for each in data]
             return found
 
         return self._persist(path, body, read, lambda _: sent.__setitem__(0, time.perf_counter()))
 
     def quote(self, text: Any) -> str:
-        """The server's own words, made fit for a message or a report."""
-        words = scrub(" ".join((str(text).replace(self.key, "[secret]") if self.key else str(text)).split()))
-        return words[:SHOWN_CHARACTERS] or "(nothing)"
+        """The server's own words, marked as being for the terminal alone."""
+        return foreign(str(text).replace(self.key, "[secret]") if self.key else text) or foreign("(nothing)")
+
+    def _parse(self, path: str, text: str) -> Any:
+        try:
+            return json.loads(text)
+        except (ValueError, RecursionError):
+            raise RefusedError(f"the server's reply to {path} is not JSON: {self.quote(text)}") from None
 
     def _persist(
         self,
@@ -110,8 +138,9 @@ class Client:
             return attempts(attempt)
         except _BusyError as error:
             tries = f", {1 + self.retries} times running" if self.retries else ""
-            kind = RefusedError if error.status == 500 else ParityError  # some answer a field that they lack with 500
-            raise kind(f"the server {error} at {path}{tries}") from None
+            kind = RefusedError if error.status == 500 else ServerError  # some answer a field that they lack with 500
+            words = "" if error.words is None else f": {self.quote(error.words)}"
+            raise kind(f"the server {error} at {path}{tries}{words}") from None
 
     @contextmanager
     def _open(self, path: str, body: dict[str, Any] | None) -> Iterator[Iterator[bytes]]:
@@ -128,9 +157,9 @@ class Client:
         except (requests.Timeout, urllib3.exceptions.ReadTimeoutError, TimeoutError):
             raise _BusyError(f"did not finish in the {self.timeout:g} s of request_timeout") from None
         except requests.exceptions.SSLError as error:
-            raise ParityError(f"the server's TLS could not be verified: {self.quote(_cause(error))}") from None
+            raise ServerError(f"the server's TLS could not be verified: {self.quote(_cause(error))}") from None
         except (requests.RequestException, urllib3.exceptions.HTTPError) as error:
-            raise _BusyError(f"could not be reached ({self.quote(_cause(error))})") from None
+            raise _BusyError("could not be reached", _cause(error)) from None
 
     def _sign(self, request: Any) -> Any:
         """Given even without a key, so that requests adds no login from a .netrc."""
@@ -139,16 +168,27 @@ class Client:
         return request
 
     def _complain(self, path: str, response: requests.Response, content: bytes) -> None:
-        status, words = response.status_code, self.quote(_message(content))
+        status, words = response.status_code, _message(content)
         if status in (408, 429) or (status >= 500 and status != 501):
-            raise _BusyError(f"answered {status} ({words})", status, response.headers.get("Retry-After", ""))
+            raise _BusyError(f"answered {status}", words, status, response.headers.get("Retry-After", ""))
         if status in (401, 403):
             advice = f"it refused the key in {KEY_VARIABLE}" if self.key else f"put its API key in {KEY_VARIABLE}"
             raise RefusedError(f"the server answered {status} at {path}; {advice}")
         if response.is_redirect:
             raise RefusedError(f"the server redirects {path}, and parity follows no redirect; give the final URL")
         kind = MissingError if status in (404, 405, 501) else RefusedError
-        raise kind(f"the server answered {status} at {path}: {words}")
+        raise kind(f"the server answered {status} at {path}: {self.quote(words)}")
+
+
+def _joined(chunks: Iterator[bytes]) -> str:
+    return b"".join(chunks).decode(errors="replace")
+
+
+def _overlaps(row: int, flights: dict[int, tuple[float, float]]) -> bool:
+    if row not in flights:
+        return False
+    sent, answered = flights[row]
+    return any(start < answered and sent < end for other, (start, end) in flights.items() if other != row)
 
 
 def _wait(state: tenacity.RetryCallState) -> float:
@@ -161,7 +201,7 @@ def _chunks(response: requests.Response, deadline: float) -> Iterator[bytes]:
     total = 0
     while chunk := response.raw.read1(2**16, decode_content=True):
         if (total := total + len(chunk)) > MOST_BYTES:
-            raise ParityError(f"a reply of the server is over the limit of {MOST_BYTES >> 20} MiB")
+            raise ServerError(f"a reply of the server is over the limit of {MOST_BYTES >> 20} MiB")
         if time.monotonic() > deadline:
             raise TimeoutError
         yield chunk

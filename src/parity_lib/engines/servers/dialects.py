@@ -1,24 +1,20 @@
 """How each server is asked for a completion, for its token ids and for its counters."""
 
 import json
-import re
 import secrets
 import time
 from collections import Counter
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
-from parity_lib.engines.servers.client import Client, MissingError, RefusedError
+from parity_lib.engines.servers.client import Client, MissingError, RefusedError, ServerError
 from parity_lib.engines.servers.replies import Reply, drafts_in, read_completion, read_counters, read_llama_cpp, reading
-from parity_lib.errors import ParityError, suggest
+from parity_lib.precision import Precision
 from parity_lib.sampling import ORDER, Sampling
 
 COMPLETIONS = "/v1/completions"
 GREETING = "Hello"
-MLX_DEFAULT = "default_model"
-MLX_VERSION = re.compile(r"\d+\.\d+\.\d+\S*-\d+\.\d+\.\d+\S*-(macOS|Linux|Windows)")
 FINISHED, CACHE_HITS = "vllm:request_success_total", "vllm:prefix_cache_hits_total"
 COUNTER_POLLS, POLL_SECONDS = 20, 0.05
 Messages = list[dict[str, str]]
@@ -36,19 +32,32 @@ class Ask:
     """A token whose logit is raised until it must be chosen."""
 
 
+def sampler_fields(ask: Ask) -> dict[str, Any]:
+    """A filter that is off is left out. Servers differ on the value for that, so it is among a dialect's `extras`."""
+    sampling = ask.sampling
+    fields: dict[str, Any] = {"temperature": sampling.temperature}
+    fields |= {"top_p": sampling.top_p} if sampling.top_p < 1 else {}
+    fields |= {"top_k": sampling.top_k} if sampling.top_k else {}
+    return fields | ({} if ask.forced is None else {"logit_bias": {str(ask.forced): 100}})
+
+
 class Dialect:
     """Any server with OpenAI's /v1/completions."""
 
     kind = "OpenAI-compatible server"
     path = COMPLETIONS
+    without_path = "a server of chats alone cannot be checked"
     order: tuple[str, ...] = ORDER
     widths: tuple[int, ...] = (20, 10, 5, 2)
     """The numbers of alternatives to try."""
     optional: tuple[dict[str, Any], ...] = (
         {"return_token_ids": True, "return_tokens_as_token_ids": True},
+        {"top_p": 1.0},
+        {"top_k": 0},
         {"top_k": -1},
         {"min_p": 0.0},
         {"repetition_penalty": 1.0},
+        {"repeat_penalty": 1.0},
         {"presence_penalty": 0.0, "frequency_penalty": 0.0},
         {"seed": 0},
     )
@@ -62,6 +71,10 @@ class Dialect:
     """Added to one-token requests. mlx-lm's batching thread dies on a prompt that its cache holds whole."""
     misnames = False
     """Whether asking for alternatives spoils what it says of the chosen token, so that it must be asked twice."""
+    joins_prompts = False
+    """Whether prompts that are sent at once, with the same settings, go in one request."""
+    cache: Precision = "float32"
+    """The finest format that it can keep its KV cache in."""
 
     def __init__(self, client: Client, model: str, facts: dict[str, Any]) -> None:
         self.client, self.model, self.facts = client, model, facts
@@ -69,6 +82,13 @@ class Dialect:
         self.logprobs_are_a_switch = False
         self.shared = False
         """Whether its counters moved for requests of others."""
+        self._salt = ""
+
+    def salt(self, ask: Ask) -> str:
+        """A new salt hides all that is cached. A warm request has the salt of the cold one before it."""
+        if ask.cold or not self._salt:
+            self._salt = secrets.token_hex(16)
+        return self._salt
 
     def body(self, ask: Ask) -> dict[str, Any]:
         sampling = ask.sampling
@@ -78,9 +98,7 @@ class Dialect:
             "max_tokens": sampling.max_tokens,
             **self.extras,
         }
-        body |= {"temperature": sampling.temperature, "top_p": sampling.top_p}
-        body |= {"top_k": sampling.top_k} if sampling.top_k else {}
-        body |= {} if ask.forced is None else {"logit_bias": {str(ask.forced): 100}}
+        body |= sampler_fields(ask)
         body |= {"prompt_logprobs": ask.alternatives} if ask.score_prompt else {}
         if body.pop("seed", None) is not None and sampling.temperature:  # mlx-lm batches no request that has a seed
             body["seed"] = sampling.seed
@@ -89,21 +107,26 @@ class Dialect:
             return body | {"logprobs": True} | ({"top_logprobs": ask.alternatives} if ask.alternatives else {})
         return body | ({} if ask.alternatives is None else {"logprobs": ask.alternatives})
 
+    def read(self, document: Any) -> Reply:
+        return read_completion(document)
+
+    def read_event(self, event: Any) -> tuple[bool, int | None]:
+        """Whether an event of a stream brings text, and the count of tokens so far, if it has one."""
+        texts = (choice.get("text") for choice in event.get("choices") or [])
+        return any(texts), (event.get("usage") or {}).get("completion_tokens")
+
     def send(self, asks: Sequence[Ask]) -> list[Reply]:
         """All at once."""
-        bodies = [self.body(ask) for ask in asks]
-        if len(bodies) == 1:
-            return [read_completion(self.client.json(self.path, bodies[0]))]
-        with ThreadPoolExecutor(len(bodies)) as pool:
-            return list(pool.map(lambda body: read_completion(self.client.json(self.path, body)), bodies))
+        return [self.read(document) for document in self.client.together(self.path, [self.body(ask) for ask in asks])]
 
     def require_answer(self) -> Reply:
         """A refusal is taken for a missing feature only as long as the plainest request is answered."""
         try:
             return self.send([Ask(GREETING, Sampling(max_tokens=1))])[0]
+        except MissingError as error:
+            raise ServerError(f"{error}; {self.without_path}") from None
         except RefusedError as error:
-            lacks = "; a server of chats alone cannot be checked" * isinstance(error, MissingError)
-            raise ParityError(f"{error}{lacks}") from None
+            raise ServerError(str(error)) from None
 
     def choose_extras(self) -> None:
         for fields in self.optional:
@@ -140,21 +163,27 @@ class MlxLm(Dialect):
     kind = "mlx_lm.server"
     order = ("top_p", "top_k", "temperature")
     widths = (11,)
-    optional = ({"top_k": 0, "min_p": 0.0, "seed": 0},)
+    optional = ({"top_p": 1.0, "top_k": 0, "min_p": 0.0, "seed": 0},)
     misnames = True
-    unnamed = MLX_DEFAULT
+    unnamed = "default_model"
     unbatched: ClassVar = {"seed": 0}
+
+
+class Tgi(Dialect):
+    """Its completions are text alone. It takes any other model name for that of an adapter."""
+
+    kind = "TGI"
+    widths = ()
+    optional = ({"repetition_penalty": 1.0}, {"seed": 0})
+    unnamed = "tgi"
 
 
 class Vllm(Dialect):
     kind = "vLLM"
     forces_cold = True
-    salt = ""
 
     def body(self, ask: Ask) -> dict[str, Any]:
-        """A new salt hides all that is cached. A warm request has the salt of the cold one before it."""
-        self.salt = secrets.token_hex(16) if ask.cold or not self.salt else self.salt
-        return super().body(ask) | {"cache_salt": self.salt}
+        return super().body(ask) | {"cache_salt": self.salt(ask)}
 
     def send(self, asks: Sequence[Ask]) -> list[Reply]:
         before = self._counters()
@@ -194,6 +223,7 @@ class LlamaCpp(Dialect):
     optional = ({"chat_parser": json.dumps({"parsers": [{"type": "epsilon"}], "rules": {}, "root": 0})},)
     """It parses every text as a chat, and answers 500 if that is not UTF-8. This parser reads nothing."""
     lists_ids = True
+    joins_prompts = True
     forces_cold = True
 
     def body(self, ask: Ask) -> dict[str, Any]:
@@ -205,49 +235,23 @@ class LlamaCpp(Dialect):
         body |= {} if ask.forced is None else {"logit_bias": [[ask.forced, 100]]}
         return body | {"n_probs": 0 if ask.alternatives is None else max(ask.alternatives, 1)}
 
+    def read(self, document: Any) -> Reply:
+        return read_llama_cpp(document)
+
+    def read_event(self, event: Any) -> tuple[bool, int | None]:
+        return bool(event.get("content")), event.get("tokens_predicted")
+
     def send(self, asks: Sequence[Ask]) -> list[Reply]:
         """Several prompts of one request enter its slots in the same step, so a run can be repeated bit for bit."""
-        if len({replace(ask, prompt="") for ask in asks}) > 1:
-            with ThreadPoolExecutor(len(asks)) as pool:
-                return [reply for (reply,) in pool.map(lambda ask: self.send([ask]), asks)]
-        prompts = [ask.prompt for ask in asks] if len(asks) > 1 else asks[0].prompt
-        found = self.client.json(self.path, self.body(asks[0]) | {"prompt": prompts})
+        if len(asks) == 1 or len({replace(ask, prompt="") for ask in asks}) > 1:
+            return super().send(asks)
+        found = self.client.json(self.path, self.body(asks[0]) | {"prompt": [ask.prompt for ask in asks]})
         with reading("a llama.cpp completion for each prompt"):
-            by_index = {each["index"]: each for each in found} if len(asks) > 1 else {0: found}
-            return [read_llama_cpp(by_index[index]) for index in range(len(asks))]
+            by_index = {each["index"]: each for each in found}
+            return [self.read(by_index[index]) for index in range(len(asks))]
 
     def tokenize(self, prompt: str | Messages) -> list[int] | None:
         body = {"model": self.model}
         if not isinstance(prompt, str):
             prompt = self.client.optional("/apply-template", body | {"messages": prompt}, strict=True).get("prompt", "")
         return self._ids(body | {"content": prompt, "add_special": True}) if prompt else None
-
-
-def connect(client: Client, served_model: str | None, model: str) -> Dialect:
-    """Find out which server this is, and which of its models is meant."""
-    with reading("a list of models"):
-        cards = {str(card["id"]): card for card in client.optional("/v1/models").get("data") or []}
-        owners = {str(card.get("owned_by") or "") for card in cards.values()}
-    if owners <= {""} and _is_mlx_lm(client, served_model):
-        return MlxLm(client, served_model or MLX_DEFAULT, {})
-    name = served_model or (next(iter(cards)) if len(cards) == 1 else model)
-    if cards and name not in cards and not (served_model and len(cards) == 1 and owners != {"vllm"}):
-        hint = client.quote(suggest(name, cards))
-        raise ParityError(f'the server has no model "{client.quote(name)}"; set served_model: {hint}')
-    card = cards.get(name, {})
-    with reading("a description of its model"):
-        if owners == {"vllm"}:
-            version = client.optional("/version").get("version")
-            return Vllm(client, name, {"version": version, "context": card.get("max_model_len")})
-        if owners == {"llamacpp"} and "total_slots" in (found := client.optional("/props")):
-            facts = {"version": found.get("build_info"), "slots": found["total_slots"]}
-            facts |= {"context": found["default_generation_settings"].get("n_ctx")}
-            facts |= {"width": (card.get("meta") or {}).get("n_vocab"), "template": found.get("chat_template")}
-            return LlamaCpp(client, name, facts)
-    return Dialect(client, name, {})
-
-
-def _is_mlx_lm(client: Client, served_model: str | None) -> bool:
-    """It lists every model in the hub's cache, and loads whichever a request names, so none may be guessed."""
-    body = {"model": served_model or MLX_DEFAULT, "prompt": GREETING, "max_tokens": 1}
-    return bool(MLX_VERSION.match(str(client.optional(COMPLETIONS, body).get("system_fingerprint"))))

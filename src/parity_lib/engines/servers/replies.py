@@ -10,7 +10,8 @@ from typing import Any
 from prometheus_client.parser import text_string_to_metric_families
 from pydantic import BaseModel, NonNegativeInt, ValidationError
 
-from parity_lib.errors import ParityError, explain
+from parity_lib.engines.servers.client import ServerError
+from parity_lib.errors import explain
 from parity_lib.evidence.served import Drafts
 
 Name = int | str
@@ -36,6 +37,8 @@ class Reply(BaseModel):
     """For each token of the prompt but the first."""
     stopped: bool
     """It ended before `max_tokens` of its own accord."""
+    cut: bool = False
+    """It went on, with tokens that its reply does not name."""
     prompt_tokens: NonNegativeInt | None = None
     generated: NonNegativeInt | None = None
     cached: NonNegativeInt | None = None
@@ -49,18 +52,22 @@ def reading(what: str) -> Iterator[None]:
     try:
         yield
     except ValidationError as error:
-        raise ParityError(f"the server's reply is not {what}: {explain(error)}") from None
+        raise ServerError(f"the server's reply is not {what}: {explain(error)}") from None
     except (LookupError, TypeError, AttributeError, ValueError) as error:
         missing = f": it has no {error}" if isinstance(error, KeyError) else ""
-        raise ParityError(f"the server's reply is not {what}{missing}") from None
+        raise ServerError(f"the server's reply is not {what}{missing}") from None
+
+
+def require_finished(reason: Any) -> None:
+    if reason in BROKEN_OFF:
+        raise ServerError(f'the server broke off a completion ("{reason}")')
 
 
 def read_completion(document: Any) -> Reply:
     """From /v1/completions, with log-probabilities in the layout of completions or in that of chats."""
     with reading("a completion"):
         choice, usage = document["choices"][0], document.get("usage") or {}
-        if choice.get("finish_reason") in BROKEN_OFF:
-            raise ParityError(f'the server broke off a completion ("{choice["finish_reason"]}"); nothing was judged')
+        require_finished(choice.get("finish_reason"))
         return Reply(
             text=choice["text"],
             ids=choice.get("token_ids"),
@@ -85,7 +92,7 @@ def read_llama_cpp(document: Any) -> Reply:
         return Reply(
             text=document["content"],
             ids=ids,
-            steps=_placed([_entry(entry) for entry in document.get("completion_probabilities", [])], ids),
+            steps=_placed([read_entry(entry) for entry in document.get("completion_probabilities", [])], ids),
             stopped=document["stop_type"] != "limit",
             prompt_tokens=document["tokens_evaluated"],
             generated=document["tokens_predicted"],
@@ -100,26 +107,26 @@ def _drafts(timings: Any) -> Drafts | None:
 
 def _steps(logprobs: Any) -> list[Step]:
     if "content" in logprobs:
-        return [_entry(entry) for entry in logprobs["content"] or []]
+        return [read_entry(entry) for entry in logprobs["content"] or []]
     tokens = logprobs.get("tokens") or []
     values, tops = (logprobs.get(name) or [None] * len(tokens) for name in ("token_logprobs", "top_logprobs"))
     return [
-        _step(_name(token), value, [(_name(name), top[name]) for name in top or {}])
+        step_of(_name(token), value, [(_name(name), top[name]) for name in top or {}])
         for token, value, top in zip(tokens, values, tops, strict=True)
     ]
 
 
-def _entry(entry: Any) -> Step:
+def read_entry(entry: Any) -> Step:
     def name(each: Any) -> Name:
         return each["id"] if "id" in each else _name(each["token"])
 
     if not entry:
         return Step()
     alternatives = [(name(each), each["logprob"]) for each in entry.get("top_logprobs") or []]
-    return _step(name(entry), entry["logprob"], alternatives)
+    return step_of(name(entry), entry["logprob"], alternatives)
 
 
-def _step(token: Name, logprob: float | None, alternatives: list[tuple[Name, float | None]]) -> Step:
+def step_of(token: Name, logprob: float | None, alternatives: list[tuple[Name, float | None]]) -> Step:
     """JSON has no NaN, and llama.cpp writes null. One null may be minus infinity, but not a whole list of them."""
     lost = bool(alternatives) and all(value is None for _, value in alternatives)
     return Step(token=token, logprob=math.nan if lost else logprob, alternatives=alternatives)
