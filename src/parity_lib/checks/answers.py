@@ -69,6 +69,7 @@ def by_type(found: pd.DataFrame) -> pd.DataFrame:
         if f"{other}_answer" in found:
             same = found["candidate_answer"] == found[f"{other}_answer"]
             summary[f"same answer as {other}"] = same.groupby(found["kind"]).sum()
-    for flip in ("near-tie", "defect"):
-        summary[f"{flip}s"] = (found["flip"] == flip).groupby(found["kind"]).sum()
+    rarer = {flip: f"{flip} flips" for flip in ("lossy", "set aside") if (found["flip"] == flip).any()}
+    for flip, column in ({"near-tie": "near-ties"} | rarer | {"defect": "defects"}).items():
+        summary[column] = (found["flip"] == flip).groupby(found["kind"]).sum()
     return summary.rename_axis("type").reset_index()

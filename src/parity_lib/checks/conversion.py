@@ -7,7 +7,6 @@ from typing import Literal
 from parity_lib.checks.verdicts import Check, Verdict, count
 from parity_lib.evidence.conversion import FARTHEST_QUANTIZED, FEW, LOSSLESS, Conversion, Misread, TensorFate
 from parity_lib.evidence.records import Evidence
-from parity_lib.precision import coarser
 
 Standing = Literal["kept", "left out", "lossy", "convention", "fault"]
 MOST_NAMED = 3
@@ -50,7 +49,6 @@ def check_conversion(evidence: Evidence, passing: Verdict, others: Sequence[Chec
         _check_head(conversion, [each for each in faults if each.role == "mtp"], passing),
         _check_spelling(conversion, passing),
         _check_settings(conversion),
-        None if budgeted else _check_precision(evidence),
     ]
     checks = [check for check in found if check is not None]
     settled = outputs_differ or any(check.verdict == "different" for check in checks)
@@ -111,15 +109,6 @@ def _check_settings(conversion: Conversion) -> Check | None:
     changed = "; ".join(f"{key} is {theirs} for {ours}" for key, (ours, theirs) in conversion.settings.items())
     reason = f"{changed}. A run cannot vouch for such a setting; restore it, or change model too"
     return Check("config", "inconclusive", reason)
-
-
-def _check_precision(evidence: Evidence) -> Check | None:
-    """A server's report may settle for a coarser format than was asked for. A proof names one, so it may not."""
-    coarse = [rung for rung in evidence.rungs if evidence.server and coarser(rung.precision, rung.asked)]
-    for rung in coarse:
-        reason = f"dtype is {rung.asked}, and the server computes in {rung.precision}; prove it at that precision"
-        return Check("proven precision", "inconclusive", reason)
-    return None
 
 
 def _check_reload(conversion: Conversion) -> Check:

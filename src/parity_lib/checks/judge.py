@@ -15,7 +15,7 @@ from parity_lib.checks.reuse import check_reuse
 from parity_lib.checks.rung import RungAnalysis
 from parity_lib.checks.scoreboard import judge_scoreboard
 from parity_lib.checks.sentence import sentence
-from parity_lib.checks.server import check_server
+from parity_lib.checks.server import check_kv_cache, check_server
 from parity_lib.checks.verdicts import Check, Verdict, worst
 from parity_lib.evidence.records import Evidence
 
@@ -26,6 +26,7 @@ def judge(evidence: Evidence) -> Result:
     if evidence.scoreboard is not None:
         return judge_scoreboard(evidence)
     analyses, unclear = settle_precision([RungAnalysis(evidence, rung) for rung in evidence.rungs])
+    unclear = check_kv_cache(evidence) or unclear
     found: list[Check | None] = [check_inputs(evidence), check_temperatures(evidence), unclear]
     found += check_server(evidence, analyses)
     for analysis in analyses:

@@ -12,7 +12,7 @@ from parity_lib.checks.identity import baseline, first_fork, same_bits
 from parity_lib.checks.positions import positions
 from parity_lib.checks.sampled import Sample
 from parity_lib.checks.slices import Standard, objection, overall, slice_ratios, worst_floors
-from parity_lib.checks.ties import forks, measure_ties
+from parity_lib.checks.ties import forks, measure_ties, tally
 from parity_lib.checks.verdicts import SEVERITY, Check, Finding, Verdict, count, figure
 from parity_lib.evidence.records import PROBES, SCORING, Block, Evidence, Mode, Rung
 
@@ -212,7 +212,7 @@ class RungAnalysis:
         return "different", (
             f"{len(defects)} of {count(tokens, 'token')} are defects: at step {widest['step']} of case "
             f'"{widest["case"]}" the reference puts the chosen token {figure(widest["gap"])} nats behind its own, '
-            f"and a tie is at most {figure(widest['tie up to'])}"
+            f"and {self.ties.bound} {figure(widest['tie up to'])}"
         )
 
     def _summary(self, block: Block) -> str:
@@ -224,7 +224,7 @@ class RungAnalysis:
         else:
             parts = [f"{count(len(table), 'token')} in {cases}"]
             if (forked := self.forks.get(block.mode)) is not None:
-                parts[0] += f", {count(len(forked), 'near-tie') if len(forked) else 'no fork'}"
+                parts[0] += f", {tally(forked['verdict'], 'fork') or 'no fork'}"
         if block.listed and block.mode not in SCORING and (told := int(block.told.sum())) < len(table):
             parts.append(f"{told:,} came with numbers")
         if (row := overall(slices, "logits")) is not None:
@@ -255,7 +255,7 @@ class RungAnalysis:
         reason = (
             f"{len(defects)} of {count(len(self.answers), 'answer')} changed by more than a tie: in case "
             f'"{widest["case"]}" the reference puts the chosen option {figure(widest["gap"])} nats behind its own, '
-            f"and a tie is at most {figure(widest['allowed'])}"
+            f"and {self.ties.bound} {figure(widest['allowed'])}"
         )
         return [("different", reason), found]
 
@@ -263,7 +263,7 @@ class RungAnalysis:
         flips = int((self.answers["flip"] != "").sum())
         same = f"{len(self.answers) - flips} of {count(len(self.answers), 'answer')} are the reference's"
         moved = figure(self.answers["candidate_vs_reference"].max())
-        same += f", with {count(flips, 'near-tie')}" if flips else ""
+        same += f", with {tally(self.answers['flip'][self.answers['flip'] != ''], 'flip')}" if flips else ""
         summary = f"{same}; no probability moved by more than {moved}"
         if "original_answer" in self.answers:
             kept = (self.answers["candidate_answer"] == self.answers["original_answer"]).sum()

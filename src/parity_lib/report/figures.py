@@ -126,7 +126,7 @@ def answer_deltas(result: Result) -> Plot | Table:
             top, size = rung.ties.usual / 4, 36 if len(table) < 40 else 12
             bottom = max(min(table["candidate_vs_reference"].min(), top / 100) / 2, top * 1e-5)
             bottom = bottom if np.isfinite(bottom) else top / 100
-            panel.axhspan(bottom, top, label="within rounding", **BAND)
+            panel.axhspan(bottom, top, label="within its loss" if rung.lossy else "within rounding", **BAND)
             for path, marker, scale in (("stock", "s", 1.8), ("candidate", "o", 1.0)):
                 if path == "candidate" or rung.precision != "float32":
                     deltas = table[f"{path}_vs_reference"].clip(bottom)
