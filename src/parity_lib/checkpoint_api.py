@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from parity_lib.steps import step
 from parity_lib.api import conclude
 from parity_lib.checks.judge import judge
 from parity_lib.checks.result import Result
@@ -16,6 +17,7 @@ from parity_lib.serving.proving import grant, withdraw
 from parity_lib.settings import Settings
 
 
+@step
 def settle_proof(subject: Subject, result: Result) -> str:
     """On a pass, write the manifest and the proof. Otherwise take back any earlier proof of the same thing."""
     what = f"{subject.runtime} in {subject.given.dtype}{' with MTP on' * subject.mtp}"

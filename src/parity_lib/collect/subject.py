@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from parity_lib.steps import step
 from parity_lib.collect.prepare import checkpoint_of
 from parity_lib.engines.checkpoint import Checkpoint, find_checkpoint
 from parity_lib.engines.export import plan_export, planned_digests, write_export
@@ -61,6 +62,7 @@ class Subject:
         return f"{public_name(self.name)}, {how}: {len(self.pins.digests)} files, {size / 1e6:,.1f} MB"
 
 
+@step
 def prepare_checkpoint(settings: Settings) -> Subject:
     """Export `model`, or take `candidate_model`, and pin its files before anything reads them."""
     runtime = _runtime(settings)
