@@ -130,6 +130,20 @@ class TestLlamaCpp:
         result.evidence.parameters["budget"] = 1e-6
         assert failing(parity_lib.judge(result.evidence)) == {"budget (float16)"}
 
+    def test_tools_and_template_arguments_reach_its_template(self, llama_copy, judge, workload, tmp_path):
+        named = "{% for tool in tools or [] %}{{ tool.function.name }}\n{% endfor %}"
+        template = named + "{% if enable_thinking %}think\n{% endif %}{{ tone }}" + tiny.TEMPLATE
+        (llama_copy / "chat_template.jinja").write_text(template)
+        tool = {"type": "function", "function": {"name": "weather", "description": "", "parameters": {}}}
+        turn = [{"role": "user", "content": "Is it raining?"}]
+        cases = workload(
+            {"messages": turn, "tools": [tool]}, {"messages": turn, "chat_template_kwargs": {"tone": "dry"}}
+        )
+        with llama_cpp(ggufs.convert(llama_copy, tmp_path / "tools.gguf")) as url:
+            result = judge(url, model=llama_copy, workload=cases)
+        assert (failing(result), result.evidence.mismatches) == (set(), {})
+        assert "weather" in "".join(result.evidence.inputs.cases[0].pieces)
+
     def test_a_second_bos_and_a_wrong_epsilon_are_each_caught(self, llama, judge, tmp_path):
         def edit(writer):
             writer.add_add_bos_token(True)

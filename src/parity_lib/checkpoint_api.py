@@ -2,7 +2,6 @@
 
 from typing import Any
 
-from parity_lib.steps import step
 from parity_lib.api import conclude
 from parity_lib.checks.judge import judge
 from parity_lib.checks.result import Result
@@ -15,6 +14,7 @@ from parity_lib.privacy import public_name
 from parity_lib.serving.files import MANIFEST, PROOFS
 from parity_lib.serving.proving import grant, withdraw
 from parity_lib.settings import Settings
+from parity_lib.steps import step
 
 
 @step

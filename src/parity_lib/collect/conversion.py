@@ -4,7 +4,6 @@ import os
 from dataclasses import replace
 from typing import Any
 
-from parity_lib.steps import step
 from parity_lib.checks.conversion import tensors_that
 from parity_lib.checks.judge import judge
 from parity_lib.collect.cache import Scratch
@@ -25,6 +24,7 @@ from parity_lib.evidence.records import Block, Evidence, Recording, Section, Sid
 from parity_lib.fingerprints import environment, fingerprint_code, fingerprint_value
 from parity_lib.privacy import public_name, publishable
 from parity_lib.serving.runtimes import temporary_server
+from parity_lib.steps import step
 from parity_lib.workloads import Workload
 
 ONE_BY_ONE = "the requests that were sent one at a time"
@@ -115,8 +115,8 @@ def reload_checkpoint(subject: Subject, evidence: Evidence, workload: Workload) 
 def _relaunch(subject: Subject, evidence: Evidence, workload: Workload) -> Reload:
     first, second = evidence.server, _record(subject, workload, evidence.inputs).server
     assert first is not None and second is not None
-    for step, why in second.failed.items():
-        raise ParityError(f"in {step}, {why}")
+    for failed, why in second.failed.items():
+        raise ParityError(f"in {failed}, {why}")
     lists = [block.listed for block in evidence.rungs[0].blocks if block.mode in ("forward", "alone", "warm")]
     tokens = sum(int(listed.told.sum()) for listed in lists if listed is not None)
     return Reload(first={ONE_BY_ONE: first.outputs}, second={ONE_BY_ONE: second.outputs}, tokens=tokens)

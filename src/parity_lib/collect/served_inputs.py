@@ -3,10 +3,11 @@
 import unicodedata
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from typing import Any
 
 from parity_lib.engines.servers.caller import Caller
 from parity_lib.engines.servers.client import RefusedError
-from parity_lib.engines.servers.dialects import Messages
+from parity_lib.engines.servers.dialects import Chat
 from parity_lib.engines.unexercised import CHATS, TEXTS
 from parity_lib.evidence.inputs import Inputs
 from parity_lib.evidence.records import OwnTokens
@@ -18,6 +19,8 @@ from parity_lib.sampling import shared_length
 from parity_lib.workloads import Workload
 
 SHOWN_TOKENS = 4
+RENDERING = {"add_generation_prompt", "continue_final_message", "documents"}
+"""Arguments of transformers' renderer, which servers do not take among a template's."""
 MOST_COUNTED = 128
 """A count costs a prefill, so a trial text with more tokens is sent only where its ids can be had."""
 
@@ -25,7 +28,7 @@ MOST_COUNTED = 128
 @dataclass
 class Prompt:
     name: str
-    sent: str | Messages
+    sent: str | Chat
     right: list[list[int]]
     """Where transformers departs from the checkpoint's own tokenizer.json, a server may follow either."""
 
@@ -95,19 +98,22 @@ class Tokenization:
 
 def _cases(workload: Workload, inputs: Inputs, caller: Caller) -> Iterator[Prompt]:
     """Each as a user would send it. Servers differ on a chat that ends with the assistant, so that goes as text."""
-    for source, case in zip(workload.cases, inputs.cases, strict=True):
+    for source, case in zip(workload.cases_as_run, inputs.cases, strict=True):
         messages = [message.model_dump() for message in source.messages or []]
         right = [*inputs.spellings(case), inputs.disputed.get(case.id, case.ids)]
-        if messages and source.question is None and caller.words.has_template and messages[-1]["role"] != "assistant":
-            yield Prompt(case.id, messages, right)
+        arguments = inputs.template_defaults | (source.chat_template_kwargs or {})
+        awaits_answer = bool(messages) and messages[-1]["role"] != "assistant" and not arguments.keys() & RENDERING
+        if awaits_answer and source.question is None and caller.words.has_template:
+            yield Prompt(case.id, Chat(messages, source.tools, arguments), right)
         elif source.ids is None and (text := caller.words.as_prompt(case.ids)) is not None:
             yield Prompt(case.id, text, right)
 
 
 def _trials(caller: Caller) -> Iterator[Prompt]:
     """The texts are normalised, because llama.cpp leaves that to its clients."""
-    trials: dict[str, str | Messages] = {name: unicodedata.normalize("NFKC", text) for name, text in TEXTS.items()}
+    trials: dict[str, Any] = {name: unicodedata.normalize("NFKC", text) for name, text in TEXTS.items()}
     trials |= {f"a chat of {name}": chat for name, chat in CHATS.items()}
     for name, sent in trials.items():
         if right := caller.words.spellings(sent):
-            yield Prompt(name, sent, right)
+            chat = sent if isinstance(sent, str) else Chat(sent, None, caller.inputs.template_defaults)
+            yield Prompt(name, chat, right)

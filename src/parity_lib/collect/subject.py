@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from parity_lib.steps import step
 from parity_lib.collect.prepare import checkpoint_of
 from parity_lib.engines.checkpoint import Checkpoint, find_checkpoint
 from parity_lib.engines.export import plan_export, planned_digests, write_export
@@ -19,6 +18,7 @@ from parity_lib.serving.files import Pins, differences, require_self_contained
 from parity_lib.serving.proving import claim_records
 from parity_lib.serving.runtimes import require_runtime
 from parity_lib.settings import Settings
+from parity_lib.steps import step
 
 EXPORTS = "checkpoints"
 

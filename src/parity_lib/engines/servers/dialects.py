@@ -17,7 +17,19 @@ COMPLETIONS = "/v1/completions"
 GREETING = "Hello"
 FINISHED, CACHE_HITS = "vllm:request_success_total", "vllm:prefix_cache_hits_total"
 COUNTER_POLLS, POLL_SECONDS = 20, 0.05
-Messages = list[dict[str, str]]
+
+
+@dataclass(frozen=True)
+class Chat:
+    messages: list[dict[str, Any]]
+    tools: Any = None
+    template_arguments: dict[str, Any] | None = None
+
+    @property
+    def fields(self) -> dict[str, Any]:
+        """As a request for a chat completion has them."""
+        given = {"messages": self.messages, "tools": self.tools, "chat_template_kwargs": self.template_arguments}
+        return {name: value for name, value in given.items() if value}
 
 
 @dataclass(frozen=True)
@@ -140,16 +152,16 @@ class Dialect:
         except RefusedError:
             return None
 
-    def tokenize(self, prompt: str | Messages) -> list[int] | None:
+    def tokenize(self, prompt: str | Chat) -> list[int] | None:
         """The ids that a completion of this text, or of this chat, would run. None if the server does not say."""
         return None
 
-    def count(self, prompt: str | Messages) -> int | None:
+    def count(self, prompt: str | Chat) -> int | None:
         """How many those are, by the bill for one token."""
         body = {"model": self.model, "max_tokens": 1, "temperature": 0, **self.unbatched}
-        path, field = (COMPLETIONS, "prompt") if isinstance(prompt, str) else ("/v1/chat/completions", "messages")
-        body |= self.extras if field == "prompt" else {}
-        usage = self.client.optional(path, body | {field: prompt}, strict=True).get("usage")
+        path = COMPLETIONS if isinstance(prompt, str) else "/v1/chat/completions"
+        body |= self.extras | {"prompt": prompt} if isinstance(prompt, str) else prompt.fields
+        usage = self.client.optional(path, body, strict=True).get("usage")
         with reading("a completion"):
             return int((usage or {}).get("prompt_tokens") or 0) or None
 
@@ -209,8 +221,8 @@ class Vllm(Dialect):
         except RefusedError:
             return Counter()
 
-    def tokenize(self, prompt: str | Messages) -> list[int] | None:
-        return self._ids({"model": self.model, "prompt" if isinstance(prompt, str) else "messages": prompt})
+    def tokenize(self, prompt: str | Chat) -> list[int] | None:
+        return self._ids({"model": self.model} | ({"prompt": prompt} if isinstance(prompt, str) else prompt.fields))
 
 
 class LlamaCpp(Dialect):
@@ -250,8 +262,8 @@ class LlamaCpp(Dialect):
             by_index = {each["index"]: each for each in found}
             return [self.read(by_index[index]) for index in range(len(asks))]
 
-    def tokenize(self, prompt: str | Messages) -> list[int] | None:
+    def tokenize(self, prompt: str | Chat) -> list[int] | None:
         body = {"model": self.model}
         if not isinstance(prompt, str):
-            prompt = self.client.optional("/apply-template", body | {"messages": prompt}, strict=True).get("prompt", "")
+            prompt = self.client.optional("/apply-template", body | prompt.fields, strict=True).get("prompt", "")
         return self._ids(body | {"content": prompt, "add_special": True}) if prompt else None

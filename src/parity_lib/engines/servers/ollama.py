@@ -5,7 +5,7 @@ from dataclasses import replace
 from itertools import takewhile
 from typing import Any
 
-from parity_lib.engines.servers.dialects import Ask, Dialect, Messages
+from parity_lib.engines.servers.dialects import Ask, Chat, Dialect
 from parity_lib.engines.servers.replies import Reply, read_entry, reading
 from parity_lib.engines.servers.words import BROKEN
 from parity_lib.sampling import ORDER, Sampling
@@ -63,7 +63,7 @@ class Ollama(Dialect):
         changes = {"text": text, "steps": steps, "generated": len(steps), "stopped": False, "cut": True}
         return reply.model_copy(update=changes)
 
-    def count(self, prompt: str | Messages) -> int | None:
+    def count(self, prompt: str | Chat) -> int | None:
         if isinstance(prompt, str):
             return self.send([Ask(prompt, Sampling(max_tokens=1))])[0].prompt_tokens
         return super().count(prompt)
