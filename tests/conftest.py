@@ -12,6 +12,14 @@ PLANTS = Path(__file__).with_name("plants.py")
 gc.set_threshold(100_000)  # with torch and transformers imported, frequent collections are slow
 
 
+def pytest_addoption(parser):
+    parser.addoption("--model-seed", type=int, default=0, metavar="N", help="build the tiny models from another seed")
+
+
+def pytest_configure(config):
+    tiny.SEED = config.getoption("--model-seed")
+
+
 @pytest.fixture(scope="session", autouse=True)
 def own_environment(tmp_path_factory):
     """Most tests ask only for the verdict. Those of the diagnosis pass diagnose=True."""

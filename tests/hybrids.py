@@ -4,7 +4,6 @@ import json
 import shutil
 
 import tiny
-import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
@@ -19,7 +18,7 @@ HEAD = {
 
 def untrained(folder):
     """Its weights are large enough for its state to matter."""
-    torch.manual_seed(0)
+    tiny.seed()
     own = {
         "hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2, "num_attention_heads": 4, "head_dim": 32,
         "layer_types": ["linear_attention", "full_attention"], "linear_key_head_dim": 32, "linear_value_head_dim": 32,

@@ -33,7 +33,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:max_rollback_tokens", "ignore:Th
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
     """It knows two answers by heart, and has more logits than its tokenizer has tokens."""
-    torch.manual_seed(0)
+    tiny.seed()
     words, folder = tiny.tokenizer(), tmp_path_factory.mktemp("models") / "padded"
     own = {"vocab_size": tiny.VOCABULARY + PADDING, "hidden_size": 64, "num_hidden_layers": 1, "intermediate_size": 64}
     llama = transformers.LlamaForCausalLM(transformers.LlamaConfig(**tiny.DECODER | own))

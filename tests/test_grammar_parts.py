@@ -33,7 +33,7 @@ def code(words):
 
 @pytest.mark.parametrize("options", [{"num_beams": 3}, {"do_sample": True}], ids=["beams", "samples"])
 def test_one_processor_serves_beams_and_samples_of_a_mixed_batch_twice(words, code, options):
-    torch.manual_seed(0)
+    tiny.seed()
     model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**tiny.DECODER | {"vocab_size": 768}))
     processor = GrammarProcessor([None, code])
     for prompts in ([[5, 6, 7], [8, 9, 10]], [[11, 12], [13, 14]]):

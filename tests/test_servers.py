@@ -10,7 +10,6 @@ import ggufs
 import pytest
 import relays
 import tiny
-import torch
 import transformers
 from conftest import failing, noted, reason, verdicts
 from ggufs import needs_llama_cpp
@@ -240,7 +239,7 @@ def test_mlx_lm_server_passes_and_its_wrong_ids_are_a_fault_of_its_logprobs(llam
 
 @pytest.mark.skipif(find_program("vllm") is None, reason="vllm is not on PATH; it is tested on recorded replies")
 def test_a_live_vllm_passes_with_prompt_lookup(judge, tmp_path):
-    torch.manual_seed(0)
+    tiny.seed()
     words, config = tiny.tokenizer(), tiny.DECODER | {"num_attention_heads": 4}  # it takes no head narrower than 32
     model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**config))
     folder = tiny.save(tiny.train(model, words), words, tmp_path / "llama")

@@ -25,7 +25,7 @@ FORWARD = {name: entry for name, entry in faults().items() if entry.change.__mod
 
 
 def build(architecture):
-    torch.manual_seed(0)
+    tiny.seed()
     kind = getattr(transformers, architecture)
     model = kind(kind.config_class(**ARCHITECTURES[architecture])).eval()
     for name, parameter in model.named_parameters():

@@ -33,7 +33,7 @@ seeded = settings(max_examples=25, deadline=None, derandomize=True, database=Non
 
 @pytest.fixture(scope="module")
 def awkward(tmp_path_factory):
-    torch.manual_seed(0)
+    tiny.seed()
     words, model = (
         tiny.tokenizer(),
         transformers.MistralForCausalLM(transformers.MistralConfig(**tiny.DECODER | AWKWARD)),

@@ -5,13 +5,12 @@ import transformers
 from safetensors.torch import load_file, save_file
 from transformers.modeling_layers import MtpModel
 
+from parity_lib.faults import tiny as builders
 from parity_lib.faults.tiny import (  # noqa: F401
     DECODER,
     TEMPLATE,
     VOCABULARY,
-    drafter,
     edit_json,
-    mixture,
     save,
     texts,
     tokenizer,
@@ -23,11 +22,26 @@ ENCODER = {
     "num_attention_heads": 3, "max_position_embeddings": 1024, "local_attention": 16, "initializer_range": 0.1,
     "bos_token_id": 0, "cls_token_id": 0, "eos_token_id": 1, "sep_token_id": 1, "pad_token_id": 2,
 }  # fmt: skip
+SEED = 0
+"""Set by `pytest --model-seed`. Training differs between processors, so a test must pass with any seed."""
+
+
+def seed():
+    """Call this before building a model."""
+    torch.manual_seed(SEED)
+
+
+def drafter(folder):
+    return builders.drafter(folder, seed=SEED + 1)
+
+
+def mixture(folder, seed=0, **more):
+    return builders.mixture(folder, seed=SEED + seed, **more)
 
 
 def llama(folder):
     """Stored in float32, with the RoPE base where hub checkpoints have it as well as where transformers puts it."""
-    torch.manual_seed(0)
+    seed()
     words = tokenizer()
     save(train(transformers.LlamaForCausalLM(transformers.LlamaConfig(**DECODER)), words), words, folder)
     edit_json(folder / "config.json", rope_theta=100_000.0)
@@ -39,7 +53,7 @@ def with_mtp_head(folder):
 
     They learn a few short texts nearly by heart, so that the head is often right, and not always.
     """
-    torch.manual_seed(0)
+    seed()
     words = tokenizer()
     own = {
         "hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2, "num_attention_heads": 4, "head_dim": 32,
@@ -67,13 +81,13 @@ def with_mtp_head(folder):
 
 
 def masked(folder):
-    torch.manual_seed(0)
+    seed()
     return save(
         transformers.ModernBertForMaskedLM(transformers.ModernBertConfig(**ENCODER)), tokenizer(wrap=True), folder
     )
 
 
 def classifier(folder, labels=3):
-    torch.manual_seed(0)
+    seed()
     config = transformers.ModernBertConfig(**ENCODER, num_labels=labels, classifier_pooling="mean")
     return save(transformers.ModernBertForSequenceClassification(config), tokenizer(wrap=True), folder)

@@ -72,9 +72,9 @@ def edit_json(path: Path, **changes: Any) -> None:
     path.write_text(json.dumps(json.loads(path.read_text()) | changes))
 
 
-def drafter(folder: Path) -> str:
+def drafter(folder: Path, seed: int = 1) -> str:
     """A one-layer Llama with the same tokenizer as the others."""
-    torch.manual_seed(1)
+    torch.manual_seed(seed)
     words = tokenizer()
     smaller = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 4}
     model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**DECODER | smaller))
