@@ -39,6 +39,17 @@ def drafter(tmp_path_factory):
     return tiny.drafter(tmp_path_factory.mktemp("models") / "drafter")
 
 
+@pytest.fixture(scope="session")
+def sensitive(tmp_path_factory):
+    return tiny.sensitive(tmp_path_factory.mktemp("models") / "sensitive")
+
+
+@pytest.fixture(scope="session")
+def partly_right(sensitive, tmp_path_factory):
+    """A drafter for `sensitive`."""
+    return tiny.partly_right(sensitive, tmp_path_factory.mktemp("models") / "partly-right")
+
+
 @pytest.fixture
 def llama_copy(llama, tmp_path):
     return Path(shutil.copytree(llama, tmp_path / "copy"))

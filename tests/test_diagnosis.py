@@ -186,14 +186,15 @@ def test_other_token_ids_are_the_cause(explain, llama_copy):
     assert result.causes[0].startswith("The candidate puts the token 0 before its input, which has it already.")
 
 
-def test_signatures_find_a_fault_under_the_limit_and_pass_an_honest_path(check):
+def test_signatures_find_a_fault_under_the_limit_and_pass_an_honest_path(check, llama_copy):
     faulty = hidden(FAULTS["attention_scale"], 1.035, float32=False)
     unaided = check(faulty, diagnose=False)
     assert unaided.verdict != "different" and noted(unaided, "Signatures were not checked")
     found = check(faulty, diagnose=True)
     assert {name for name, verdict in verdicts(found).items() if verdict == "different"} == {"signatures (bfloat16)"}
     assert "found" in set(shown.signatures(found).frame["signature"])
-    honest = check(hidden(FAULTS["eager_attention"], float32=False), diagnose=True)
+    tiny.edit_json(llama_copy / "config.json", rms_norm_eps=1e-7)  # a step from this is far under the floor
+    honest = check(hidden(FAULTS["eager_attention"], float32=False), model=llama_copy, diagnose=True)
     assert verdicts(honest)["signatures (bfloat16)"] == "equivalent" and honest.passed and not honest.causes
     assert "norm epsilon" in reason(honest, "signatures (bfloat16)").partition("could still hide")[2]
 

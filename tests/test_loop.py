@@ -8,6 +8,7 @@ import plants
 import pytest
 import speculators
 import tiny
+import torch
 from scipy import stats
 
 from parity_lib import Sampling
@@ -30,16 +31,29 @@ def load(engine, folder, vocabulary=None):
 
 
 @pytest.fixture(scope="module")
-def prompts():
+def prompts(sensitive):
     words = tiny.tokenizer()
-    return [words.encode(text)[:length] for text, length in zip(tiny.texts(), (1, 5, 20, 9), strict=False)]
+    texts = [words.encode(text)[:length] for text, length in zip(tiny.texts(), (1, 5, 20, 9), strict=False)]
+    return [*texts, *prompts_for_lookup(plants.stock(sensitive, "float32"))]
+
+
+@torch.no_grad()
+def prompts_for_lookup(model):
+    """Two of the form a b a, after which lookup drafts b. The model answers b to the first, and not to the second."""
+    drafts = torch.arange(4, WIDTH)
+    for ends in map(partial(torch.full_like, drafts), range(4, WIDTH)):
+        rows = torch.stack([ends, drafts, ends], dim=1)[ends != drafts]
+        right = model(rows, logits_to_keep=1).logits[:, -1].argmax(-1) == rows[:, 1]
+        if right.any():
+            return rows[right][0].tolist(), rows[~right][0].tolist()
+    raise AssertionError("the model never repeats a token")
 
 
 @pytest.fixture(scope="module", params=[torch_speculation, mlx_speculation], ids=["torch", "mlx"])
-def pair(request, llama, drafter, prompts):
+def pair(request, sensitive, partly_right, prompts):
     """An engine, the target and the drafter on it, and the target's plain decoding."""
-    engine, target = request.param, load(request.param, llama)
-    return engine, target, load(engine, drafter), [engine.plain(target.driven, ids, GREEDY) for ids in prompts]
+    engine, target = request.param, load(request.param, sensitive)
+    return engine, target, load(engine, partly_right), [engine.plain(target.driven, ids, GREEDY) for ids in prompts]
 
 
 def assert_lossless(generations, plain):
@@ -75,8 +89,9 @@ def test_a_drafter_that_is_the_target_is_never_rejected(pair, prompts):
     assert {cycle for each in generations for cycle in each.cycles} == {(3, 3)}
 
 
-def test_an_adaptive_depth_and_a_reduced_vocabulary_on_bare_logits(llama, drafter, prompts):
-    target, small, drafted = load(torch_speculation, llama), load(torch_speculation, drafter, 200), []
+def test_an_adaptive_depth_and_a_reduced_vocabulary_on_bare_logits(sensitive, prompts):
+    """The drafter is the target cut to 200 tokens, so it is right just where the target's token is one of them."""
+    target, small, drafted = load(torch_speculation, sensitive), load(torch_speculation, sensitive, 200), []
 
     class Watched(SmallModel):
         def choose(self, q, rng):
@@ -111,7 +126,6 @@ def test_a_verified_token_has_the_target_s_distribution(kind, exact):
 
 def test_the_filters_are_those_of_the_libraries_in_their_own_order(llama):
     import mlx.core as mx
-    import torch
     from mlx_lm.sample_utils import apply_top_k, apply_top_p
 
     logits, asked = 2 * np.random.default_rng(0).normal(size=WIDTH), Sampling(1, 0.7, 60, 0.8)

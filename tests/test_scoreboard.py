@@ -99,6 +99,7 @@ def test_a_doubt_is_a_catch_only_of_an_idle_path_whose_control_passes(evidence):
 
 def test_a_catch_by_a_known_signature_is_counted_apart(evidence):
     outcome(evidence, "rope_base").alone.checks = [Check("signatures (bfloat16)", "different", "")]
+    outcome(evidence, "four_bits").alone.checks = said("different")
     result = judge(evidence)
     assert "1 of the 2 in the forward pass, 1 of them only as known suspects" in result.sentence
     assert scoreboard.peers(result).frame["caught in 16 bits"].tolist()[:2] == ["2 of 3", "1 of 3"]

@@ -58,8 +58,8 @@ def test_tokens_and_cycles_are_enough(honest):
     ],
     ids=lambda value: getattr(value, "__name__", ""),
 )
-def test_a_greedy_fault_is_different(speculate, drafter, fault, checks, more):
-    result = speculate(candidate(fault, drafter), **{"max_tokens": 12} | more)
+def test_a_greedy_fault_is_different(speculate, sensitive, partly_right, fault, checks, more):
+    result = speculate(candidate(fault, partly_right), model=sensitive, **{"max_tokens": 12} | more)
     assert result.verdict == "different"
     assert failing(result) - {STOP} == checks
     if fault is speculators.FirstDraftUnchecked:

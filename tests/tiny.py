@@ -1,5 +1,7 @@
 """Tiny models, built and briefly trained on the spot. Untrained ones are near-uniform, and would hide faults."""
 
+import shutil
+
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
@@ -45,6 +47,29 @@ def llama(folder):
     words = tokenizer()
     save(train(transformers.LlamaForCausalLM(transformers.LlamaConfig(**DECODER)), words), words, folder)
     edit_json(folder / "config.json", rope_theta=100_000.0)
+    return str(folder)
+
+
+def sensitive(folder):
+    """An untrained Llama whose weights are so large that each token depends on all before it. It never stops.
+
+    A trained one mostly follows its last token, so a fault in its cache changes its tokens only by luck.
+    """
+    seed()
+    own = {"initializer_range": 0.15, "tie_word_embeddings": False}
+    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**DECODER | own))
+    model.lm_head.weight.data[model.config.eos_token_id] = 0
+    save(model, tokenizer(), folder)
+    edit_json(folder / "config.json", rope_theta=100_000.0)
+    return str(folder)
+
+
+def partly_right(target, folder):
+    """A drafter that is the target with a head that scores every third token 0: right on the others, wrong on those."""
+    weights = shutil.copytree(target, folder) / "model.safetensors"
+    tensors = {name: tensor.clone() for name, tensor in load_file(weights).items()}
+    tensors["lm_head.weight"][::3] = 0
+    save_file(tensors, weights, {"format": "pt"})
     return str(folder)
 
 
