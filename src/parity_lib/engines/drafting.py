@@ -59,6 +59,7 @@ def attach(runner: Runner, request: Load, width: int) -> None:
     drafter = _load_drafter(engine, request, drafting) if drafting.checkpoint else None
     if drafter is not None:
         runner.draft_logits = drafter.logits
+        runner.notes += tuple(f"In the draft model: {note}" for note in drafter.notes)
     elif drafting.kind == "mtp":
         _require_head(runner, engine)
         runner.draft_logits = engine.head_logits(runner.driven)

@@ -14,6 +14,7 @@ from mlx_lm.sample_utils import make_sampler
 
 from parity_lib.engines.base import Load, Runner
 from parity_lib.engines.hardware import mlx_blas, processor
+from parity_lib.engines.mlx_precision import undo_rounding
 from parity_lib.errors import ParityError
 from parity_lib.precision import coarsest
 from parity_lib.sampling import Generation, Sampling
@@ -35,6 +36,7 @@ def load(request: Load) -> Runner:
     cast(model, getattr(mx, request.dtype))
     mx.eval(model.parameters())
     runner = adopt(model)
+    runner.notes = undo_rounding(model, checkpoint, request.dtype)
     if checkpoint.has_tokenizer:
         runner.tokenizer = utils.load_tokenizer(checkpoint.folder, {"trust_remote_code": checkpoint.trust_remote_code})
     return runner
@@ -45,8 +47,9 @@ def cast(model: Any, dtype: Any) -> None:
     narrows = getattr(model, "cast_predicate", lambda _: True)
 
     def narrowed(name: str, array: Any) -> Any:
-        wanted = mx.issubdtype(array.dtype, mx.floating) and (dtype == mx.float32 or narrows(name))
-        return array.astype(dtype) if wanted else array
+        if not mx.issubdtype(array.dtype, mx.floating) or array.dtype == dtype:
+            return array
+        return array.astype(dtype if narrows(name) else mx.float32)
 
     model.update(tree_map_with_path(narrowed, model.parameters()))
 

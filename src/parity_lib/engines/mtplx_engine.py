@@ -11,7 +11,9 @@ import mlx.core as mx
 
 from parity_lib.engines import mlx_engine
 from parity_lib.engines.base import Load, Runner
+from parity_lib.engines.mlx_precision import undo_rounding
 from parity_lib.errors import ParityError
+from parity_lib.privacy import foreign
 from parity_lib.sampling import Generation, Sampling
 
 try:
@@ -24,7 +26,7 @@ except OSError as error:
     if sys.platform == "darwin":
         raise
     raise ParityError(
-        f"MTPLX loads the clock of macOS as it is imported ({error}); record it on a Mac, or see docs/cache.md"
+        f"MTPLX loads the clock of macOS as it is imported; record it on a Mac, or see docs/cache.md: {foreign(error)}"
     ) from None
 
 ORDER = ("temperature", "top_p", "top_k")
@@ -58,7 +60,10 @@ def load(request: Load) -> Runner:
     runner = mlx_engine.describe(engine.model)
     runner.logits = lambda ids: engine.forward_ar(mx.array([ids]), cache=engine.make_cache())
     runner.generate, runner.store, runner.order = generate, Store(engine), ORDER
-    runner.notes = ("MTPLX was given the prompts of a batch one at a time.",)
+    runner.notes = (
+        "MTPLX was given the prompts of a batch one at a time.",
+        *undo_rounding(engine.model, checkpoint, request.dtype),
+    )
     return runner
 
 
@@ -94,6 +99,7 @@ class Store:
 
     def __init__(self, engine: Any) -> None:
         self.engine, self.bank, self.latest = engine, SessionBank(), None
+        self.model = engine.model  # where `module_of` finds it, so that its calls are counted
 
     def generate(self, prompts: list[list[int]], sampling: Sampling) -> list[Generation]:
         return [self._serve(prompt, sampling) for prompt in prompts]
