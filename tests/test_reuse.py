@@ -5,12 +5,14 @@ import json
 import re
 
 import hybrids
+import mlx.core as mx
 import nbformat
 import numpy as np
 import plants
 import pytest
 import stores
 from conftest import failing, noted, reason, verdicts
+from mlx_lm.models.cache import RotatingKVCache
 from stores import keyed, with_store
 from test_notebooks import run
 
@@ -91,8 +93,8 @@ def test_tokens_and_a_count_are_enough(serve):
         "one split",
     ],
 )
-def test_a_fault_is_different(serve, fault, name, words, more):
-    result = serve(fault, **more)
+def test_a_fault_is_different(serve, sensitive, fault, name, words, more):
+    result = serve(fault, model=sensitive, **more)
     assert result.exit_code == 1 and name in failing(result)
     assert re.search(words, reason(result, name))
     assert "cold requests (float32)" not in failing(result)
@@ -107,7 +109,7 @@ def test_a_silent_cold_fallback_never_passes(serve):
 @pytest.mark.parametrize("store", [stores.RaisesWhenLong, stores.RaisesWhenWarmAndHot])
 def test_a_request_that_raises_is_no_pass(serve, store):
     result = serve(store, splits=[64])
-    assert result.verdict == "inconclusive" and "IndexError: no such block" in reason(result, HITS)
+    assert result.verdict == "inconclusive" and re.search(r"it raised on .*IndexError", reason(result, HITS))
 
 
 def test_a_count_that_cannot_be_true_proves_nothing(serve):
@@ -207,6 +209,16 @@ class TestReceipts:
         printed = {"shape": [2, 3], "sha256": hashlib.sha256(one.astype("<f4").tobytes()).hexdigest()}
         assert state.states[:2] == [[printed, None], None] and state.states[2][1] == [printed]
         assert state.arrays == [(0, 0), (2, 0, 0), (2, 0, 1), (2, 1, 0)] and state.entries[2, 0, 1].shape == [3, 2]
+
+    def test_a_sliding_window_of_mlx_is_read_in_order_however_it_was_filled(self):
+        def state(chunks):
+            cache = RotatingKVCache(max_size=4)
+            for chunk in chunks:
+                cache.update_and_fetch(*[mx.array(chunk).reshape(1, 1, -1, 1)] * 2)
+            return [array.reshape(-1).tolist() for array in layers_of([cache])[0]]
+
+        assert state([[1, 2, 3, 4, 5, 6]]) == state([[1, 2, 3], [4], [5], [6]]) == [[3, 4, 5, 6]] * 2
+        assert state([[1, 2], [3]]) == [[1, 2, 3]] * 2
 
     def test_the_values_measure_an_error_in_one_element_or_in_all(self):
         rng = np.random.default_rng(0)

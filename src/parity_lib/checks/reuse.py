@@ -1,43 +1,18 @@
-"""Was stored state reused, is it the state that recomputing gives, and are the receipts the pinned ones?"""
+"""Is stored state the state that recomputing gives, and are the receipts the pinned ones?"""
 
-from dataclasses import dataclass
 from functools import cached_property
-from itertools import pairwise
 
 import numpy as np
 
+from parity_lib.checks.cache_hits import Served, check_hits, counted, filled_before, twins_of
 from parity_lib.checks.rung import RungAnalysis
 from parity_lib.checks.states import Comparison
 from parity_lib.checks.verdicts import SEVERITY, Check, Finding, Verdict, count, figure
-from parity_lib.evidence.receipts import Baseline, Receipt, Receipts, Request, Reuse, State, name_of
-from parity_lib.evidence.records import REUSING, Evidence, Item
+from parity_lib.evidence.receipts import Baseline, Receipt, Receipts, Reuse, State, name_of
+from parity_lib.evidence.records import REUSING, Evidence
 from parity_lib.sampling import shared_length
 
 SHOWN_DIGITS = 12
-
-
-@dataclass
-class Served:
-    item: Item
-    request: Request
-    case: str
-    prompt: int
-    """Its length."""
-
-    @property
-    def cached(self) -> int:
-        return self.request.cached or 0
-
-    @property
-    def label(self) -> str:
-        if self.request.temperature is not None:
-            return f"{self.item.request} at temperature {self.request.temperature:g}"
-        return self.item.request if self.item.request.startswith("split") else f'{self.item.request} "{self.case}"'
-
-    @property
-    def whole(self) -> bool:
-        """All but the last prompt token were reused. An engine need not have fed the last token of its own answer."""
-        return self.cached >= self.prompt - 1 - (self.item.request == "continued")
 
 
 class ReuseAnalysis:
@@ -63,7 +38,7 @@ class ReuseAnalysis:
                 warm=each.item.request == "warm",
                 tokens=each.item.tokens,
                 state=request.state,
-                cached_tokens=request.cached,
+                cached_tokens=None if request.cached is None else each.cached,
                 seconds=request.seconds,
             )
             for each in self.served
@@ -72,8 +47,10 @@ class ReuseAnalysis:
 
     @cached_property
     def twins(self) -> list[tuple[Served, Served]]:
-        """Each warm request that was asked again, with that second one."""
-        return [(self.served[each.request.twin], each) for each in self.served if each.request.twin is not None]
+        return twins_of(self.served)
+
+    def hits(self, passing: Verdict) -> Finding:
+        return check_hits(self.reuse, self.served, passing)
 
     @cached_property
     def pairs(self) -> list[tuple[Served, Served, Comparison]]:
@@ -92,69 +69,6 @@ class ReuseAnalysis:
             if ours.arrays and ours.ids == theirs.ids and warm.item.key not in tied
         ]
 
-    def hits(self, passing: Verdict) -> Finding:
-        if failures := self.reuse.failures:
-            return "inconclusive", f"it raised on {count(len(failures), 'request')}, first with ({failures[0]})"
-        if all(each.request.cached is None for each in self.served):
-            return "inconclusive", "nothing says that state was reused; return cached_tokens in each Generation"
-        if not any(each.cached for each in self.served):
-            return "inconclusive", (
-                f"none of its {count(len(self.served), 'request')} reused a token: it falls back to a cold run, so "
-                "this says nothing about its cache"
-            )
-        if doubt := self._doubt() or self._miss():
-            return "inconclusive", doubt
-        warm = [each for each in self.served if each.cached]
-        cases = {each.case for each in warm if each.whole}
-        return passing, (
-            f"{len(warm)} of {count(len(self.served), 'request')} reused {sum(each.cached for each in warm):,} tokens; "
-            f"in each of {count(len(cases), 'case')}, one reused all that was stored of its prompt"
-        )
-
-    @property
-    def filled_before(self) -> bool:
-        """Its store held these prompts before the run began."""
-        return any(each.cached > each.request.seen for each in self.served if each.item.request in ("cold", "first"))
-
-    def _doubt(self) -> str | None:
-        if self.reuse.unseen_hit:
-            return "it claimed to reuse most of a random prompt, so its cached_tokens prove nothing"
-        for each in self.served:
-            if each.cached > (each.prompt if self.filled_before else each.request.seen):
-                return (
-                    f"it claims {each.cached} cached tokens for the request {each.label}, of whose {each.prompt} it "
-                    f"had seen {each.request.seen}; either that count or the state is wrong"
-                )
-        return None
-
-    def _miss(self) -> str | None:
-        by_case: dict[tuple[str, bool], list[Served]] = {}
-        long = max((each.prompt for each in self.served if each.item.request.startswith("split")), default=0)
-        for each in self.served:
-            if each.item.request in ("continued", "repeated") or each.item.request.startswith("split"):
-                by_case.setdefault((each.case, each.prompt == long), []).append(each)
-        for requests in by_case.values():
-            owed = [each for each in requests if not each.item.request.startswith("split")]
-            if owed and not any(each.whole or _reached_split(each) for each in requests):
-                best = max(owed, key=lambda each: each.cached - each.prompt)
-                return (
-                    f"a warm run must reuse all but the last prompt token, and the request {best.label} reused "
-                    f"{best.cached} of {best.prompt}; the rest fell back to a cold run"
-                )
-        for before, each in pairwise(self.served):
-            if each.item.request in ("warm", "continued") and each.cached < before.prompt - 1:
-                return (
-                    f"the request {each.label} continues a prompt of {before.prompt} tokens that it had just served, "
-                    f"and reused {each.cached}; the rest fell back to a cold run"
-                )
-        for warm, twin in self.twins:
-            if twin.item.request == "restored" and twin.cached < warm.cached:
-                return (
-                    f"after a restore from disk, the request {warm.label} reused {twin.cached} tokens where it had "
-                    f"reused {warm.cached}; the saved state was not put to the test"
-                )
-        return None
-
     def state(self, passing: Verdict) -> Finding | None:
         for each in self.served:
             state = each.request.state
@@ -172,7 +86,7 @@ class ReuseAnalysis:
         rest = f"; the rest are within {figure(worst)} times the floor (limit {figure(comparisons[0].limit)})"
         return "equivalent" if unequal else passing, (
             f"in {count(len(comparisons), 'warm run')} set beside the same one recomputed or restored, "
-            f"{arrays - unequal:,} of {count(arrays, 'array')} are equal{rest * bool(unequal)}"
+            f"{arrays - unequal:,} of {count(arrays, 'array')} are equal{rest if unequal else ''}"
         )
 
     @property
@@ -194,12 +108,11 @@ class ReuseAnalysis:
         forked = [(warm, twin) for warm, twin in pairs if warm.item.tokens != twin.item.tokens]
         if forked and (self.exact or (self.precision == "float32" and forked[0][0].request.temperature)):
             warm, twin = forked[0]
+            hint = "; another seed would rule out a tie" if len(forked) == 1 else ""
             return "different" if self.exact or len(forked) > 1 else "inconclusive", (
                 f"with one seed and prompt, {len(forked)} of {count(len(pairs), 'warm run')} gave other tokens than in "
                 f"a new session, first the run {warm.label} at step {shared_length(warm.item.tokens, twin.item.tokens)}"
-                "; its state is wrong, or it does not draw from sampling.seed alone"
-                + "; another seed would rule out a tie"
-                * (len(forked) == 1)
+                f"; its state is wrong, or it does not draw from sampling.seed alone{hint}"
             )
         return "equivalent" if forked else passing, (
             f"{count(len(self.receipts), 'receipt')}; with the same seed, {len(pairs) - len(forked)} of "
@@ -235,11 +148,6 @@ class ReuseAnalysis:
             "inconclusive",
             f"{words}; another sampler or a tie would do that, and temperatures of [0] need no sampler",
         )
-
-
-def _reached_split(each: Served) -> bool:
-    """A store may hold all of a prompt but its last token."""
-    return each.item.request.startswith("split") and each.cached >= int(each.item.request.split()[-1]) - 1
 
 
 def reuse_analyses(analyses: list[RungAnalysis]) -> list[ReuseAnalysis]:
@@ -309,9 +217,12 @@ def reuse_notes(analyses: list[RungAnalysis]) -> list[str]:
     notes = []
     for first in reuse_analyses(analyses)[:1]:
         splits = [each for each in first.served if each.item.request.startswith("split")]
-        missed = ", ".join(each.item.request.split()[-1] for each in splits if not _reached_split(each))
+        missed = ", ".join(each.item.request.split()[-1] for each in splits if not each.reached_split)
         short = [each for each in first.served if each.item.request == "warm" and each.cached < each.prompt - 1]
         found = {
+            "The count of cached tokens is the candidate's own claim: its model's calls could not all be seen.": (
+                not counted(first.served)
+            ),
             "The arrays of its cache were not checked: the candidate returns no state.": not any(
                 receipt.state.states for receipt in first.receipts
             ),
@@ -321,7 +232,9 @@ def reuse_notes(analyses: list[RungAnalysis]) -> list[str]:
             "Other weights did not change its answers, so the switch of weights shows nothing.": (
                 "switched" in first.analysis.positions and not first.reuse.switched
             ),
-            "Its store held some prompts before the run began, so those runs were not cold.": first.filled_before,
+            "Its store held some prompts before the run began, so those runs were not cold.": filled_before(
+                first.served
+            ),
             f"It did not reuse its state up to the split at {missed}.": missed,
             "It stores less than its whole answer, so a warm receipt shows more than one prompt token computed.": (
                 short and all(each.cached for each in short)

@@ -39,9 +39,9 @@ class Client:
     def try_out(self, prompt: list[int], sampling: Sampling) -> tuple[Item, int | None, float]:
         """A request that is not judged: its answer, its cached tokens and its seconds."""
         (item,) = self.session.generate([self.item(0, prompt)], sampling, [self.folder / "unjudged.safetensors"])
-        seconds, ((cached, _),) = self.session.apply(reuse.latest, False)
+        seconds, (outcome,) = self.session.apply(reuse.latest, False)
         self.history.append(prompt + item.tokens)
-        return item, cached, seconds
+        return item, outcome.cached, seconds
 
     def ask(self, mode: Mode, asked: list[Item], sampling: Sampling, state: bool = False) -> list[Item]:
         """One call. A request that was meant to be cold and was not is filed as what it was."""
@@ -50,12 +50,12 @@ class Client:
         items = self.session.generate(numbered, sampling, paths)
         calls = self.session.kernel_calls() - before
         seconds, shown = self.session.apply(reuse.latest, state)
-        for item, path, (cached, left) in zip(items, paths, shown, strict=True):
+        for item, path, outcome in zip(items, paths, shown, strict=True):
             prompt = item.prompt(self.inputs)
             seen = max((shared_length(prompt, earlier) for earlier in self.history), default=0)
             self.history.append(prompt + item.tokens)
-            self.requests.append(Request(number=item.key, cached=cached, seen=seen, seconds=seconds, state=left))
-            filed: Mode = "warm" if mode == "cold" and 2 * (cached or 0) > len(prompt) else mode
+            self.requests.append(Request(number=item.key, seen=seen, seconds=seconds, **vars(outcome)))
+            filed: Mode = "warm" if mode == "cold" and 2 * (outcome.cached or 0) > len(prompt) else mode
             if item.digest is not None:
                 path.rename(scores_path(self.folder, filed, item.key))
             self.items[filed].append(item)

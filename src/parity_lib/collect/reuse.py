@@ -21,7 +21,7 @@ from parity_lib.evidence.inputs import Inputs
 from parity_lib.evidence.receipt_files import load_receipts
 from parity_lib.evidence.receipts import Receipt, Reuse, State
 from parity_lib.evidence.records import Item, Mode, Run
-from parity_lib.privacy import scrub
+from parity_lib.privacy import publishable
 from parity_lib.progress import track
 from parity_lib.sampling import Sampling
 from parity_lib.settings import Settings
@@ -108,7 +108,7 @@ class Trial:
         try:
             yield
         except EngineError as error:
-            self.failures.append(scrub(str(error)))
+            self.failures.append(publishable(error))
 
     def _warm(
         self,
@@ -150,7 +150,7 @@ class Trial:
                 asked = self.client.item(case, [*prompt, *cold.tokens, joint], "warm")
                 (warm,) = self._warm([asked], sampling, "seeded", recompute=True, save=True, state=True)
             except EngineError as error:
-                errors.append(scrub(str(error)))
+                errors.append(publishable(error))
                 self.notes.append(f"The candidate gave no receipt at temperature {temperature:g} ({errors[-1]}).")
                 continue
             self.client.requests[cold.key].temperature = self.client.requests[warm.key].temperature = temperature
@@ -268,7 +268,8 @@ class Trial:
             client.session.switch(self.request)
             client.use(client.session)
         except EngineError as error:
-            self.notes.append(scrub(f"A switch of weights was not checked: it could not be loaded again ({error})."))
+            why = publishable(error)
+            self.notes.append(f"A switch of weights was not checked: it could not be loaded again ({why}).")
             return
         finally:
             shutil.rmtree(altered.folder)

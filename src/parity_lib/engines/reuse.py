@@ -9,6 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from parity_lib.engines.base import Runner
+from parity_lib.engines.custom import module_of
+from parity_lib.engines.fed_tokens import Claim, FedTokens, count_reused
 from parity_lib.errors import ParityError
 from parity_lib.evidence.receipts import State, take_state
 from parity_lib.sampling import Generation, Sampling
@@ -19,20 +21,31 @@ TORCH_ARRAYS = ("keys", "values", "conv_states", "recurrent_states")
 
 @dataclass
 class Watched:
-    """A `generate` that keeps its latest answers, and how long they took."""
+    """A `generate` that keeps its latest answers, how long they took, and what the model was fed for them."""
 
     generate: Callable[[list[list[int]], Sampling], list[Generation]]
     synchronize: Callable[[], None]
+    fed: FedTokens
     latest: list[tuple[list[int], Generation]] = field(default_factory=list)
     seconds: float = 0.0
 
     def __call__(self, prompts: list[list[int]], sampling: Sampling) -> list[Generation]:
         self.synchronize()
         start = time.perf_counter()
-        generations = list(self.generate([list(prompt) for prompt in prompts], sampling))
+        with self.fed.recording():
+            generations = list(self.generate([list(prompt) for prompt in prompts], sampling))
         self.synchronize()
         self.seconds, self.latest = time.perf_counter() - start, list(zip(prompts, generations, strict=False))
         return generations
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """Of one prompt. The fields are those of a `Request`."""
+
+    cached: int | None
+    reused: int | None
+    state: State | None
 
 
 def attach(runner: Runner) -> set[str]:
@@ -41,7 +54,7 @@ def attach(runner: Runner) -> set[str]:
         runner.store = _store(runner)
     assert runner.generate is not None
     generate = runner.generate if runner.store is None else runner.store.generate
-    runner.generate = Watched(generate, runner.synchronize)
+    runner.generate = Watched(generate, runner.synchronize, FedTokens(module_of(runner)))
     # A method of one of these names that a model inherits, or that has no partner, is about something else.
     offered = {name for name in METHODS if callable(getattr(runner.store, name, None))}
     return offered if {"save", "restore"} <= offered else offered - {"save", "restore"}
@@ -70,14 +83,16 @@ def replay(runner: Runner, ids: list[int]) -> State:
     return take_state(ids, logits, layers_of(cache))
 
 
-def latest(runner: Runner, with_state: bool) -> tuple[float, list[tuple[int | None, State | None]]]:
-    """The seconds of the last call, and for each of its prompts the cached tokens and the state."""
-    assert isinstance(runner.generate, Watched)
-    found = [
-        (_cached(generation), _state(prompt, generation) if with_state else None)
-        for prompt, generation in runner.generate.latest
+def latest(runner: Runner, with_state: bool) -> tuple[float, list[Outcome]]:
+    """The seconds of the last call, and what became of each of its prompts."""
+    watched = runner.generate
+    assert isinstance(watched, Watched)
+    claims = [Claim(prompt, list(map(int, each.tokens)), _cached(each) or 0) for prompt, each in watched.latest]
+    counts = count_reused(watched.fed.streams(), claims)
+    return watched.seconds, [
+        Outcome(_cached(generation), reused, _state(prompt, generation) if with_state else None)
+        for (prompt, generation), reused in zip(watched.latest, counts, strict=True)
     ]
-    return runner.generate.seconds, found
 
 
 def _cached(generation: Generation) -> int | None:
@@ -116,12 +131,20 @@ def _nested(entry: Any) -> Any:
     if hasattr(entry, "caches"):
         return _nested(entry.caches)
     if hasattr(entry, "keys_and_values"):
-        return None if entry.empty() else _nested(entry.keys_and_values())
+        return None if entry.empty() else _nested(_in_order(entry))
     if isinstance(getattr(entry, "cache", None), list):
         return _nested(entry.cache)
     if hasattr(entry, "state"):
         return _nested(entry.state)
     raise ParityError(f"the state of a Generation holds a {type(entry).__name__}; give arrays, lists of them, or None")
+
+
+def _in_order(layer: Any) -> Any:
+    """A sliding window is a ring. Where it starts, and how much it holds over, depend on how the tokens were fed."""
+    if not (hasattr(layer, "_temporal_order") and hasattr(layer, "keep")):
+        return layer.keys_and_values()
+    arrays = map(layer._temporal_order, (layer.keys, layer.values))
+    return [layer._trim(array.shape[2] - layer.max_size, array) for array in arrays]
 
 
 def _torch_layer(layer: Any) -> list[Any] | None:

@@ -60,6 +60,8 @@ class Request(BaseModel):
     number: int
     cached: int | None
     """The prompt tokens that the candidate says it did not compute again."""
+    reused: int | None = None
+    """How many of those did not go into its model. None where the model's calls could not be seen."""
     seen: int
     """The most tokens that its prompt shares with the start of an earlier prompt and its answer."""
     seconds: float

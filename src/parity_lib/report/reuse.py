@@ -3,6 +3,7 @@
 import numpy as np
 import pandas as pd
 
+from parity_lib.checks.cache_hits import counted
 from parity_lib.checks.result import Result
 from parity_lib.checks.reuse import ReuseAnalysis, pinned_findings, reuse_analyses
 from parity_lib.checks.verdicts import figure
@@ -15,7 +16,7 @@ MARKERS = {"recomputed": "o", "restored": "x"}
 
 
 def _kind(request: str) -> str:
-    return "receipts, " * (request in ("cold", "warm")) + request
+    return f"receipts, {request}" if request in ("cold", "warm") else request
 
 
 def requests(result: Result) -> Table:
@@ -29,7 +30,7 @@ def requests(result: Result) -> Table:
                 "request": _kind(kind),
                 "asked": len(served),
                 "prompt tokens": sum(one.prompt for one in served),
-                "cached": sum(one.cached for one in served),
+                "cached" if counted(each.served) else "cached, as claimed": sum(one.cached for one in served),
             }
             row = table.setdefault(kind, dict(counts))
             for metric in [metric for metric in ("logits", "logprob") if metric in rows][:1]:
