@@ -60,6 +60,33 @@ def explain(check):
     return functools.partial(check, dtype="float32", diagnose=True, max_tokens=3, only=FEW)
 
 
+@pytest.fixture
+def untrained(sensitive, tmp_path):
+    """A fault costs it about the same at every position, where a trained model has a few that matter."""
+    return Path(shutil.copytree(sensitive, tmp_path / "untrained"))
+
+
+@torch.no_grad()
+def tune(folder, fault, value, times, start=0):
+    """Scale a Llama's queries until a fault of attention costs about this many times what bfloat16 does."""
+    inputs = parity_lib.tokenize(parity_lib.load_workload("quick"), parity_lib.Settings(model=folder))
+    ids = torch.tensor([max((case.ids for case in inputs.cases), key=len)])
+    exact = stock(str(folder), "float32")
+    models = [stock(str(folder), "bfloat16"), fault.candidate(value)(str(folder), "float32"), exact]
+    queries = {name: tensor.clone() for name, tensor in exact.state_dict().items() if "q_proj" in name}
+
+    def miss(gain):
+        for model in models:
+            model.load_state_dict({name: gain * tensor for name, tensor in queries.items()}, strict=False)
+        *others, truth = (model(ids).logits[0, start:].float() for model in models)
+        floor, error = ((logits - truth).var(-1).mean().sqrt() for logits in others)
+        return abs(error / floor - times)
+
+    miss(min(np.geomspace(0.02, 1, 25), key=miss))
+    exact.save_pretrained(folder / "tuned")
+    (folder / "tuned" / "model.safetensors").replace(folder / "model.safetensors")
+
+
 def said(result):
     return " ".join(result.causes)
 
@@ -186,15 +213,16 @@ def test_other_token_ids_are_the_cause(explain, llama_copy):
     assert result.causes[0].startswith("The candidate puts the token 0 before its input, which has it already.")
 
 
-def test_signatures_find_a_fault_under_the_limit_and_pass_an_honest_path(check, llama_copy):
-    faulty = hidden(FAULTS["attention_scale"], 1.035, float32=False)
+def test_signatures_find_a_fault_under_the_limit_and_pass_an_honest_path(check, untrained):
+    tiny.edit_json(untrained / "config.json", rms_norm_eps=1e-7)  # a step from this is far under the floor
+    tune(untrained, FAULTS["attention_scale"], 1.035, times=1)
+    check, faulty = functools.partial(check, model=untrained), hidden(FAULTS["attention_scale"], 1.035, float32=False)
     unaided = check(faulty, diagnose=False)
     assert unaided.verdict != "different" and noted(unaided, "Signatures were not checked")
     found = check(faulty, diagnose=True)
     assert {name for name, verdict in verdicts(found).items() if verdict == "different"} == {"signatures (bfloat16)"}
     assert "found" in set(shown.signatures(found).frame["signature"])
-    tiny.edit_json(llama_copy / "config.json", rms_norm_eps=1e-7)  # a step from this is far under the floor
-    honest = check(hidden(FAULTS["eager_attention"], float32=False), model=llama_copy, diagnose=True)
+    honest = check(hidden(FAULTS["eager_attention"], float32=False), diagnose=True)
     assert verdicts(honest)["signatures (bfloat16)"] == "equivalent" and honest.passed and not honest.causes
     assert "norm epsilon" in reason(honest, "signatures (bfloat16)").partition("could still hide")[2]
 
@@ -297,7 +325,8 @@ def test_a_rounded_value_stays_within_its_uncertainty(value, within):
     assert abs(np.log(roundest(value, within) / value)) <= within
 
 
-def test_a_signature_that_touches_few_positions_is_found_and_named(check):
-    result = check(hidden(FAULTS["positions_in_16_bits"], float32=False), diagnose=True)
+def test_a_signature_that_touches_few_positions_is_found_and_named(check, untrained):
+    tune(untrained, FAULTS["positions_in_16_bits"], None, times=2.5, start=257)
+    result = check(hidden(FAULTS["positions_in_16_bits"], float32=False), model=untrained, diagnose=True)
     assert verdicts(result)["signatures (bfloat16)"] == "different"
     assert "like that of a path that rounds its positions to bfloat16" in said(result)
