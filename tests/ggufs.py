@@ -16,6 +16,7 @@ convert = runpy.run_path(str(Path(__file__).parents[1] / "examples" / "to_gguf.p
 """`convert(folder, path, dtype="float32", edit=lambda writer: None)` returns the path as text."""
 
 
-def quantize(source, path, kind="Q4_0"):
-    subprocess.run(["llama-quantize", str(source), str(path), kind, "1"], check=True, capture_output=True)
+def quantize(source, path, kind="Q4_0", head=None):
+    options = ["--output-tensor-type", head] if head else []
+    subprocess.run(["llama-quantize", *options, str(source), str(path), kind, "1"], check=True, capture_output=True)
     return str(path)

@@ -108,8 +108,10 @@ class TestLlamaCpp:
         assert [check.name for check in result.checks if check.verdict not in ("equivalent", "identical")] == ["drafts"]
         assert result.rungs[0].precision == "float16" and noted(result, "-ctk f32 -ctv f32 -fa off")
 
-    def test_a_q4_file_needs_a_budget_that_covers_it(self, files, judge, tmp_path):
-        with llama_cpp(ggufs.quantize(files["llama"], tmp_path / "q4.gguf"), dtype="float16") as url:
+    def test_a_q4_file_needs_a_budget_that_covers_it(self, llama_copy, judge, tmp_path):
+        """Only the head has 4 bits. That costs every position alike, so no case stands out by the luck of training."""
+        whole = ggufs.convert(tiny.untie_head(llama_copy), tmp_path / "whole.gguf")
+        with llama_cpp(ggufs.quantize(whole, tmp_path / "q4.gguf", "Q8_0", head="q4_0"), dtype="float16") as url:
             assert "forward pass (float16)" in failing(judge(url, dtype="float16"))
             result = judge(url, dtype="float16", budget=0.01)
         assert result.verdict == "equivalent" and "could hide" in result.sentence

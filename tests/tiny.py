@@ -73,6 +73,15 @@ def partly_right(target, folder):
     return str(folder)
 
 
+def untie_head(folder):
+    """The same model, with a copy of its embeddings as a head of its own."""
+    weights = folder / "model.safetensors"
+    tensors = {name: tensor.clone() for name, tensor in load_file(weights).items()}
+    save_file(tensors | {"lm_head.weight": tensors["model.embed_tokens.weight"].clone()}, weights, {"format": "pt"})
+    edit_json(folder / "config.json", tie_word_embeddings=False)
+    return str(folder)
+
+
 def with_mtp_head(folder):
     """A Qwen3.5, with a recurrent layer and an attention layer, and a head for the token after next.
 
