@@ -22,6 +22,7 @@ ENOUGH_ROWS = {True: 24, False: 64}
 """The failing positions that screening needs, in float32 and in 16 bits."""
 LONG = 128
 CONFIRMED = 3
+REFITS = 4
 NEARLY = 2.0
 """On the few positions of screening, a trial may miss by this factor and still go on to be confirmed."""
 
@@ -164,7 +165,12 @@ class Inquiry:
         pairs = sorted(self.search.round(others, [change]), key=lambda trial: trial.left.sum())
         if not pairs or pairs[0].left.sum() > first.left.sum() / 2:
             return []
-        return [self.narrow.trial(self._refit(self.narrow, self._refit(self.narrow, pairs[0].changes)))]
+        changes = pairs[0].changes
+        for _ in range(REFITS):  # each value is fitted beside the other's error, so a turn may gain only one digit
+            before, changes = changes, self._refit(self.narrow, changes)
+            if [each.value for each in before] == [each.value for each in changes]:
+                break
+        return [self.narrow.trial(changes)]
 
     def _refit(self, probe: Probe, changes: Sequence[Change]) -> list[Change]:
         changes = list(changes)
