@@ -77,7 +77,7 @@ def record(workload: Workload, inputs: Inputs, settings: Settings, portable: boo
         runs=runs,
         reorderings=[floor["forward"] for floor in floors],
         action_reorderings=[floor["action"] for floor in floors if "action" in floor],
-        notes=[*loaded.notes, *recorder.notes],
+        notes=list(dict.fromkeys([*loaded.notes, *recorder.notes])),
     )
     sections = [section for run in runs for section in run.sections]
     items, traces = [item for section in sections for item in section.items], [section.trace for section in sections]
@@ -225,6 +225,7 @@ class _Recorder:
             with self.open("float32") as (session, loaded):
                 found = _found_precision(loaded)
                 if found in (None, "float32"):
+                    self.notes += loaded.notes
                     return self.run(session, loaded, "float32")
                 self.notes.append(f"Asked for float32, the candidate still ran in {found}.")
         except EngineError as error:

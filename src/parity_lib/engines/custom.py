@@ -21,6 +21,9 @@ def load(request: Load) -> Runner:
     returned, takes_dtype = call(function, model, request)
     thing, tokenizer = returned if isinstance(returned, tuple) and len(returned) == 2 else (returned, None)
     runner = _adopt(thing, request.engine.name)
+    for module in [thing] if _engine_of(thing) else _held_models(thing, [runner.logits, runner.generate]):
+        if undo_rounding := getattr(_engine_of(module), "undo_rounding", None):
+            runner.notes += undo_rounding(module, request.checkpoint, _engine_of(module).describe(module).precision)
     runner.takes_dtype, runner.function = takes_dtype, function
     runner.tokenizer = tokenizer if tokenizer is not None else getattr(thing, "tokenizer", None)
     if not hasattr(runner.tokenizer, "apply_chat_template"):

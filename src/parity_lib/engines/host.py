@@ -145,6 +145,11 @@ def _describe(error: BaseException) -> str:
     message = " ".join(str(error).split())
     if "trust_remote_code" in message:
         return "this model needs code of its own to run; if you trust it, set trust_remote_code to true"
+    if "GatherMM" in message and "float32" in message:
+        return (
+            "on a CPU, MLX runs a mixture of experts only in float32; set dtype to float32 (a function of your own "
+            "must cast its model to it), or run on a GPU"
+        )
     return f"{type(error).__name__}: {message}{where}"
 
 
