@@ -10,7 +10,6 @@ import ggufs
 import pytest
 import relays
 import tiny
-import torch
 import transformers
 from conftest import failing, noted, reason, verdicts
 from ggufs import needs_llama_cpp
@@ -119,8 +118,10 @@ class TestLlamaCpp:
         assert result.verdict == "inconclusive" and result.rungs[0].precision == "float16"
         assert all(words in result.sentence for words in ("KV cache", "-ctk f32 -ctv f32 -fa off", "dtype to float16"))
 
-    def test_a_q4_file_needs_a_budget_that_covers_it(self, files, judge, tmp_path):
-        with llama_cpp(ggufs.quantize(files["llama"], tmp_path / "q4.gguf"), dtype="float16") as url:
+    def test_a_q4_file_needs_a_budget_that_covers_it(self, llama_copy, judge, tmp_path):
+        """Only the head has 4 bits. That costs every position alike, so no case stands out by the luck of training."""
+        whole = ggufs.convert(tiny.untie_head(llama_copy), tmp_path / "whole.gguf")
+        with llama_cpp(ggufs.quantize(whole, tmp_path / "q4.gguf", "Q8_0", head="q4_0"), dtype="float16") as url:
             assert "forward pass (float16)" in failing(judge(url, dtype="float16"))
             result = judge(url, dtype="float16", budget=0.01)
         assert result.verdict == "equivalent" and "could hide" in result.sentence
@@ -267,7 +268,7 @@ def test_mlx_lm_server_passes_and_its_wrong_ids_are_a_fault_of_its_logprobs(llam
 
 @pytest.mark.skipif(find_program("vllm") is None, reason="vllm is not on PATH; it is tested on recorded replies")
 def test_a_live_vllm_passes_with_prompt_lookup(judge, tmp_path):
-    torch.manual_seed(0)
+    tiny.seed()
     words, config = tiny.tokenizer(), tiny.DECODER | {"num_attention_heads": 4}  # it takes no head narrower than 32
     model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**config))
     folder = tiny.save(tiny.train(model, words), words, tmp_path / "llama")

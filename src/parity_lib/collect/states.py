@@ -54,7 +54,7 @@ def time_reuse(evidence: Evidence, settings: Settings) -> list[Timing]:
     splits = usable_splits(checkpoint, settings) or [max(len(case.ids) for case in inputs.cases)]
     scratch, one = Scratch(), Sampling(max_tokens=1)
     client, timings = Client(inputs, scratch.path), []
-    with open_session(engine, "candidate") as session:
+    with open_session(engine, "candidate", settings.timeout) as session:
         session.load(Load(engine, checkpoint, settings.dtype, settings.device), inputs)
         client.use(session)
         for length in sorted({splits[0], splits[-1]}):

@@ -34,6 +34,14 @@ QUIET = {
     "HF_HUB_DISABLE_TELEMETRY": "1",
     "TOKENIZERS_PARALLELISM": "false",
 }
+ADVICE = {
+    "trust_remote_code": "this model needs code of its own to run; if you trust it, set trust_remote_code to true",
+    "[GatherMM::eval] Currently only supports float32": (
+        "on a CPU, MLX runs a mixture of experts only in float32; set dtype to float32 (a function of your own must "
+        "cast its model to it), or run on a GPU"
+    ),
+}
+"""For a library's error that has these words, the way out."""
 NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 STOCK = (TORCH, LAYA, parse_engine("torch+eager"), parse_engine("torch+sdpa"))
 """The engines that change nothing in their process."""
@@ -237,8 +245,8 @@ def _describe(error: BaseException) -> str:
     frames = traceback.extract_tb(error.__traceback__)
     own = [frame for frame in frames if not any(part in frame.filename for part in libraries)]
     where = f" ({public_name(own[-1].filename)}, line {own[-1].lineno})" if own else ""
-    if "trust_remote_code" in str(error):
-        return "this model needs code of its own to run; if you trust it, set trust_remote_code to true"
+    if advice := next((advice for words, advice in ADVICE.items() if words in str(error)), None):
+        return advice
     return f"{type(error).__name__}: {foreign(error)}".removesuffix(": ") + where
 
 
