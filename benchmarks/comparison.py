@@ -10,13 +10,15 @@ import time
 import numpy as np
 import torch
 
-from parity_lib.evidence.trace import Span, compare, summarize
+from parity_lib.core.evidence.trace import ScoringRequest, compare, summarize
 
 ROWS, VOCABULARY, TURNS, TARGET = 128, 150_000, 9, 1.0
 
 
 def with_parity(reference, candidate):
-    return compare(reference, summarize(reference, Span(())), candidate, summarize(candidate, Span(()))).kl
+    return compare(
+        reference, summarize(reference, ScoringRequest(())), candidate, summarize(candidate, ScoringRequest(()))
+    ).kl
 
 
 def with_torch(reference, candidate):

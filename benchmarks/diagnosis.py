@@ -15,13 +15,13 @@ import time
 import torch
 
 import parity_lib as parity
-from parity_lib.checks.location import failing_stages
-from parity_lib.checks.signatures import certain, fit, named
-from parity_lib.evidence.diagnosis import TENSORS
+from parity_lib.common.defaults import DEFAULT_MODEL
 from parity_lib.faults.layers import feed_forward, gemm_drops_its_tail
 from parity_lib.faults.registry import Fault, faults, suspects
 from parity_lib.faults.site import Site, stock
-from parity_lib.settings import DEFAULT_MODEL
+from parity_lib.techniques.diagnosis.evidence import TENSORS
+from parity_lib.techniques.diagnosis.signatures import certain, fit, named
+from parity_lib.techniques.diagnosis.stages import failing_stages
 
 STRANGERS = {"gemm_drops_its_tail": gemm_drops_its_tail}
 NAMED, MOST_COST = 0.9, 3

@@ -16,8 +16,8 @@ import tempfile
 import time
 from pathlib import Path
 
-from parity_lib.digests import forget_digests
-from parity_lib.engines.hardware import processor
+from parity_lib.common.digests import forget_digests
+from parity_lib.runtime.hardware import processor
 from parity_lib.serving.files import MANIFEST, PROOFS, Pins
 
 SLOWEST, MOST_GROWTH = 0.8, 16e6

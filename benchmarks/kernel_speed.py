@@ -13,8 +13,8 @@ import torch
 from transformers import AutoModelForCausalLM, DynamicCache
 
 from parity_lib import accelerate
-from parity_lib.engines.hardware import processor
-from parity_lib.settings import DEFAULT_MODEL
+from parity_lib.common.defaults import DEFAULT_MODEL
+from parity_lib.runtime.hardware import processor
 
 PROMPT, VERIFIED, STEPS = 256, 5, 4
 STREAMED_BYTES = 2**29

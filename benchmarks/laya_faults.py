@@ -7,7 +7,8 @@ import sys
 from pathlib import Path
 
 import parity_lib as parity
-from parity_lib.checks.verdicts import figure, worst
+from parity_lib.common.wording import figure
+from parity_lib.core.verdicts import worst
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 import laya_plants as plants
@@ -27,9 +28,9 @@ wrong = 0
 for candidate in (*HONEST, *FAULTS):
     result = parity.check(model=model, candidate=candidate, workload="presets", limit=limit, device="cpu")
     wrong += not (result.passed if candidate in HONEST else result.verdict == "different")
-    rungs = [
-        f"{rung.precision} {worst(check.verdict for check in rung.checks)} ({figure(rung.ratio())})"
-        for rung in result.rungs
+    comparisons = [
+        f"{comparison.precision} {worst(check.verdict for check in comparison.checks)} ({figure(comparison.ratio())})"
+        for comparison in result.analyses
     ]
-    print(f"{candidate.__name__:<20}{result.verdict:<14}{', '.join(rungs)}", flush=True)
+    print(f"{candidate.__name__:<20}{result.verdict:<14}{', '.join(comparisons)}", flush=True)
 sys.exit(wrong > 0)

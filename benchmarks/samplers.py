@@ -17,22 +17,25 @@ import torch
 from scipy import stats
 
 import parity_lib as parity
-from parity_lib.arrays import to_float32
-from parity_lib.checks.rung import RungAnalysis
-from parity_lib.collect.draws import take_draws
-from parity_lib.engines import torch_engine, torch_speculation
-from parity_lib.engines.base import Load
-from parity_lib.engines.checkpoint import find_checkpoint
-from parity_lib.engines.loop import Loop
-from parity_lib.engines.spec import MLX
-from parity_lib.evidence.records import Block, Item, Rung
-from parity_lib.evidence.trace import Errors, Trace, compare, summarize
+from parity_lib.common.arrays import to_float32
+from parity_lib.core.evidence.records import Comparison, PassComparison, SequenceOutput
+from parity_lib.core.evidence.trace import Errors, Trace, compare, summarize
+from parity_lib.engines.torch import model as torch_engine
+from parity_lib.runtime.checkpoint import MLX, find_checkpoint
+from parity_lib.runtime.runner import Load
+from parity_lib.techniques.sampling.measure import take_draws
+from parity_lib.techniques.speculative import on_torch as torch_speculation
+from parity_lib.techniques.speculative.loop import Loop
 
 sys.path.append(str(Path(__file__).resolve().parents[1] / "tests"))
 
 import plants
 import speculators as planted
 import tiny
+
+from parity_lib.core.checks.judge import analyse
+from parity_lib.techniques.sampling.checks import sample_of
+from parity_lib.techniques.sampling.evidence import DRAWS, SAMPLED
 
 LENGTH = 40
 MOST_FALSE_ALARMS = 0.01
@@ -81,7 +84,7 @@ FAULTS = {
 }
 
 
-class Bench:
+class Harness:
     def __init__(self, folder):
         self.folders = {"target": tiny.llama(folder / "target"), "drafter": tiny.drafter(folder / "drafter")}
         self.model = cache(lambda role, dtype: plants.stock(self.folders[role], dtype))
@@ -93,7 +96,7 @@ class Bench:
         """Its `generate`, and the order of its filters."""
         target, drafter, order = *(self.model(role, sampler.dtype) for role in self.folders), parity.Sampling().order
         if sampler.engine == "mlx":
-            from parity_lib.engines import mlx_engine
+            from parity_lib.engines.mlx import model as mlx_engine
 
             runner = mlx_engine.load(Load(MLX, find_checkpoint(self.folders["target"]), sampler.dtype))
             return runner.generate, runner.order
@@ -103,7 +106,9 @@ class Bench:
             speculate = partial(torch_speculation.speculate, target, "model", drafter)
             return lambda prompts, sampling: [speculate(prompts[0], sampling)], order
         rows = partial(torch_speculation.CachedRows, drafter) if sampler.drafts == "model" else None
-        loop = planted.build(sampler.engine, partial(torch_speculation.CachedRows, target), rows, self.inputs.width)
+        loop = planted.build(
+            sampler.engine, partial(torch_speculation.CachedRows, target), rows, self.inputs.vocab_size
+        )
         return loop.generate, order
 
     def sample(self, generate, sampling, tokens):
@@ -114,7 +119,9 @@ class Bench:
             generations = generate([self.inputs.cases[case].ids for case in cases], call)
             for row, (case, generation) in enumerate(zip(cases, generations, strict=False)):
                 tokens_drawn = list(generation.tokens)
-                items.append(Item(case=case, row=row, tokens=tokens_drawn, pieces=list(map(str, tokens_drawn))))
+                items.append(
+                    SequenceOutput(case=case, row=row, tokens=tokens_drawn, pieces=list(map(str, tokens_drawn)))
+                )
         return items
 
     @torch.no_grad()
@@ -129,12 +136,13 @@ class Bench:
         stock = exact if sampler.dtype == "float32" else self.score("target", sampler.dtype, spans)
         traces, stock_traces = (list(map(summarize, logits, spans)) for logits in (exact, stock))
         floor = Errors.join(list(map(compare, exact, traces, stock, stock_traces)))
-        block = Block(mode="sampled", items=items, reference=Trace.join(traces), floor=floor, sampling=sampling)
+        block = PassComparison(spec=SAMPLED, items=items, reference=Trace.join(traces), floor=floor, sampling=sampling)
         known = sampler.drafts == "model" and sampler.declared
         drafted = self.score("drafter", sampler.dtype, spans) if known else [None] * len(items)
-        block.draws = take_draws(block, exact, drafted, self.inputs, sampler.dtype)
-        analysis = RungAnalysis(self.evidence, Rung(asked=sampler.dtype, precision=sampler.dtype, blocks=[block]))
-        return analysis.probes("equivalent")[0], analysis.sample
+        DRAWS.put(block, take_draws(block, exact, drafted, self.inputs, sampler.dtype))
+        analysis = analyse(self.evidence, Comparison(asked=sampler.dtype, precision=sampler.dtype, passes=[block]))
+        sample = sample_of(analysis)
+        return analysis.check_probe(block, sample.findings(), sample.summary(), "equivalent"), sample
 
     def run(self, name, sampler, runs, seed):
         generate, order = self.generator(sampler)
@@ -144,7 +152,7 @@ class Bench:
             sampling = parity.Sampling(stop_ids=tuple(self.inputs.stop_ids), **settings)
             check, sample = self.judge(sampler, sampling, self.sample(generate, sampling, sampler.tokens))
             verdicts.append(check.verdict)
-            reaches.append(sample.reach["temperature"])
+            reaches.append(sample.detectable_effects["temperature"])
             if name in HONEST and check.verdict != "equivalent":
                 print(f"{name}, seed {run_seed}: {check.reason}", file=sys.stderr)
         caught = verdicts.count("different")
@@ -162,10 +170,10 @@ def main():
         parser.error(f"there is no {unknown.pop()}; choose from {', '.join(samplers)}")
 
     with tempfile.TemporaryDirectory() as folder:
-        bench = Bench(Path(folder))
+        harness = Harness(Path(folder))
         print("| Sampler | Tokens | Called different | Temperature error that it says it would catch |")
         found = {
-            name: bench.run(name, samplers[name], options.runs or samplers[name].runs, options.seed)
+            name: harness.run(name, samplers[name], options.runs or samplers[name].runs, options.seed)
             for name in options.names
         }
     missed = [

@@ -20,7 +20,7 @@ import psutil
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from parity_lib import load_workload
-from parity_lib.settings import DEFAULT_MODEL
+from parity_lib.common.defaults import DEFAULT_MODEL
 
 FACTOR, MOST_TIME, MOST_MEMORY = 10, 11, 1.2
 WORDS_IN_A_CASE = 16

@@ -13,7 +13,7 @@ from pathlib import Path
 import gguf
 from safetensors.torch import load_file
 
-from parity_lib.engines.checkpoint import find_checkpoint
+from parity_lib.runtime.checkpoint import find_checkpoint
 
 FILE_TYPES = {"float32": gguf.LlamaFileType.ALL_F32, "float16": gguf.LlamaFileType.MOSTLY_F16}
 

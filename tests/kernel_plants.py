@@ -11,9 +11,9 @@ import torch
 import transformers
 
 from parity_lib import accelerate
-from parity_lib.engines.checkpoint import find_checkpoint
-from parity_lib.engines.kernels import attention, linear, modules
-from parity_lib.engines.torch_engine import LOADERS
+from parity_lib.engines.tilelang.kernels import attention, linear, modules
+from parity_lib.engines.torch.model import LOADERS
+from parity_lib.runtime.checkpoint import find_checkpoint
 
 SOURCES = tempfile.TemporaryDirectory()
 

@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from parity_lib.settings import DEFAULT_MODEL
+from parity_lib.common.defaults import DEFAULT_MODEL
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

@@ -5,7 +5,7 @@ import torch
 import xgrammar
 
 from parity_lib import GrammarProcessor
-from parity_lib.arrays import to_float32
+from parity_lib.common.arrays import to_float32
 
 
 def like(logits, values):

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 
 import pytest
 
-from parity_lib.processes import claim_port, running, status_of
+from parity_lib.common.processes import claim_port, running, status_of
 
 needs_ollama = pytest.mark.skipif(
     shutil.which("ollama") is None, reason="ollama is not on PATH; install conda-forge's CPU build to run its tests"

@@ -4,8 +4,8 @@ from dataclasses import replace
 
 from plants import stock
 
-from parity_lib.engines.drafters import Draft
-from parity_lib.faults import speculation
+from parity_lib.techniques.speculative import faults as speculation
+from parity_lib.techniques.speculative.drafters import Draft
 
 
 def __getattr__(name):

@@ -8,10 +8,10 @@ import torch
 from plants import stock
 
 from parity_lib import Generation
-from parity_lib.engines.torch_store import Store
-from parity_lib.faults import caches
-from parity_lib.faults.caches import CorruptAt256, SavesIn16Bits  # noqa: F401
 from parity_lib.faults.registry import Surroundings
+from parity_lib.techniques.prefix_cache import faults as caches
+from parity_lib.techniques.prefix_cache.faults import CorruptAt256, SavesIn16Bits  # noqa: F401
+from parity_lib.techniques.prefix_cache.on_torch import Store
 
 
 def with_store(kind):

@@ -15,8 +15,7 @@ import torch
 import transformers
 
 from parity_lib import ParityError, Settings, choose_workload, judge, load_evidence, measure, record, tokenize, verify
-from parity_lib.collect import cache
-from parity_lib.engines import host
+from parity_lib.runtime import cache, host
 
 
 @pytest.fixture(autouse=True)

@@ -12,10 +12,11 @@ import torch
 from conftest import noted, reason, verdicts
 
 from parity_lib import Sampling
-from parity_lib.arrays import to_float32
-from parity_lib.engines import mlx_store, torch_store
-from parity_lib.engines.fed_tokens import Claim, FedTokens, count_reused
-from parity_lib.report import reuse as shown
+from parity_lib.common.arrays import to_float32
+from parity_lib.techniques.prefix_cache import on_mlx as mlx_store
+from parity_lib.techniques.prefix_cache import on_torch as torch_store
+from parity_lib.techniques.prefix_cache import views as shown
+from parity_lib.techniques.prefix_cache.fed_tokens import Claim, FedTokens, count_reused
 
 HITS = "cache hits (float32)"
 STORES = {
@@ -58,7 +59,7 @@ def test_a_cache_that_counts_and_recomputes_does_not_pass(serve, framework):
 @pytest.mark.parametrize("framework", STORES)
 def test_an_honest_cache_is_seen_to_reuse_all_that_it_claims(serve, framework):
     result = serve(STORES[framework][1])
-    requests = result.evidence.rungs[0].reuse.requests
+    requests = result.evidence.comparisons[0].reuse.requests
     assert verdicts(result)[HITS] == "equivalent" and all(request.reused == request.cached for request in requests)
     assert reason(result, HITS).startswith("as the model's own calls show") and not noted(result, "own claim")
 

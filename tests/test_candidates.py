@@ -124,7 +124,7 @@ def terse(llama_copy):
 def test_rows_of_a_batch_stop_one_by_one(check, terse, engine):
     result = check(engine, model=terse, dtype="float32")
     assert result.verdict == "equivalent"
-    assert len({len(item.tokens) for item in result.evidence.rungs[0].block("batch").items}) > 1
+    assert len({len(item.tokens) for item in result.evidence.comparisons[0].find("batch").items}) > 1
 
 
 def test_a_stop_token_that_is_ignored(check, terse):
@@ -162,7 +162,7 @@ def test_logits_are_judged_where_a_stop_token_is_left_off(check, terse, scale, v
 
     result = check(lambda model, dtype: Shows(plants.stock(model, dtype)), model=terse, dtype="float32")
     assert verdicts(result)["decoding alone (float32)"] == verdict
-    assert any(item.ending == "silent" for item in result.evidence.rungs[0].block("alone").items)
+    assert any(item.ending == "silent" for item in result.evidence.comparisons[0].find("alone").items)
 
 
 def test_one_token_is_no_decoding(check):
@@ -249,7 +249,10 @@ def test_a_stock_path_that_overflows_gives_no_floor(check, llama, tmp_path):
 class TestPrecision:
     def test_one_precision_is_read_from_the_parameters(self, check):
         result = check(lambda model: plants.norm_epsilon(model, "float32"))
-        assert (result.verdict, [rung.precision for rung in result.rungs]) == ("different", ["float32"])
+        assert (result.verdict, [comparison.precision for comparison in result.analyses]) == (
+            "different",
+            ["float32"],
+        )
         assert noted(result, "point to float32")
 
     def test_without_float32_the_report_says_what_could_hide(self, check):
@@ -286,7 +289,7 @@ class TestPrecision:
             return scorer(plant(model, dtype), lambda logits, _: logits + 200.123)
 
         result = check(candidate)
-        assert (result.verdict, [rung.precision for rung in result.rungs]) == (verdict, ["bfloat16"])
+        assert (result.verdict, [comparison.precision for comparison in result.analyses]) == (verdict, ["bfloat16"])
 
     def test_float32_outputs_of_unknown_arithmetic_do_not_pass_as_16_bits(self, check):
         result = check(lambda model: scorer(plants.stock(model, "bfloat16"), lambda logits, _: logits + 0.123456))
@@ -301,7 +304,7 @@ class TestPrecision:
 
     def test_equal_tokens_do_not_cancel_the_climb(self, check):
         result = check(generating(lambda generation, _: generation), max_tokens=2)
-        assert [rung.precision for rung in result.rungs] == ["bfloat16", "float32"]
+        assert [comparison.precision for comparison in result.analyses] == ["bfloat16", "float32"]
 
     def test_a_decoder_that_cannot_climb_still_has_its_forward_pass_judged(self, check):
         def candidate(model, dtype):
@@ -356,7 +359,7 @@ class TestBudget:
                 return self.inner(torch.tensor([ids]))
 
         result = check(packed, budget=50, dtype="float32")
-        assert (result.verdict, result.rungs[0].rung.weights) == ("different", "candidate")
+        assert (result.verdict, result.analyses[0].comparison.weights) == ("different", "candidate")
 
     def test_a_budget_does_not_cover_a_shifted_norm(self, check):
         def shifted(model, dtype):

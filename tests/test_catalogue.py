@@ -5,7 +5,7 @@ import pytest
 from conftest import PLANTS, failing, reason, verdicts
 
 import parity_lib
-from parity_lib.checks.scoreboard import caught, scored
+from parity_lib.techniques.scoreboard.checks import caught, scored
 
 FORWARD, ALONE, BATCH = "forward pass", "decoding alone", "decoding in a batch"
 WHERE = {

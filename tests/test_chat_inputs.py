@@ -14,8 +14,8 @@ from transformers.utils import chat_template_utils
 import parity_lib
 from parity_lib import ParityError
 from parity_lib.cli import main
-from parity_lib.engines import chats
-from parity_lib.evidence.storage import load_recording
+from parity_lib.core.evidence.storage import load_recording
+from parity_lib.runtime.tokens import chats
 
 TURNS = (
     "{% for tool in tools or [] %}{{ tool | tojson }}{% endfor %}"

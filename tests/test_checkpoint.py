@@ -21,14 +21,14 @@ from test_gate import until
 from test_notebooks import run
 
 import parity_lib as parity
-from parity_lib.checks.conversion import check_conversion, standing
-from parity_lib.engines.checkpoint import find_checkpoint
-from parity_lib.engines.tensor_files import read_tensors
-from parity_lib.engines.tensors import compare_tensors
-from parity_lib.processes import claim_port
+from parity_lib.common.processes import claim_port
+from parity_lib.runtime.checkpoint import find_checkpoint
+from parity_lib.runtime.weights.compare import compare_tensors
+from parity_lib.runtime.weights.files import read_tensors
 from parity_lib.serving.devices import device_kind
 from parity_lib.serving.files import MANIFEST, PROOFS, RECORDS
 from parity_lib.serving.gate import read_claim, verify_files
+from parity_lib.techniques.checkpoint.checks import check_conversion, standing
 
 FAST = {"dtype": "float32", "max_tokens": 3, "limit": 9}
 

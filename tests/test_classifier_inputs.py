@@ -74,7 +74,7 @@ def test_segments_reach_both_sides(ranker, workload, form):
     right, wrong = check(ranker, Port, cases), check(ranker, NoSegments, cases)
     assert right.passed
     expected = [Port(ranker).logits(**each).item() for each in as_ids(ranker)[:2]]
-    assert right.evidence.rungs[0].blocks[0].reference.option_logits[:4:2] == pytest.approx(expected)
+    assert right.evidence.comparisons[0].passes[0].reference.option_logits[:4:2] == pytest.approx(expected)
     assert "forward pass (float32)" in failing(wrong)
     assert noted(wrong, "takes no token_type_ids")
     assert not noted(right, "token_type_ids")

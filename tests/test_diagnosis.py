@@ -14,20 +14,20 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import parity_lib
-from parity_lib.checks.causes import causes
-from parity_lib.checks.location import failing_stages
-from parity_lib.checks.signatures import detected
-from parity_lib.checks.verdicts import Check
-from parity_lib.collect import diagnosis as steps
-from parity_lib.collect.search import roundest
-from parity_lib.engines.host import open_session
-from parity_lib.engines.spec import TORCH
-from parity_lib.evidence.diagnosis import Diagnosis, Lineup, Trial
+from parity_lib.core.verdicts import Check
 from parity_lib.faults import registry
 from parity_lib.faults.registry import Fault, faults
 from parity_lib.faults.site import stock
-from parity_lib.report import diagnosis as shown
-from parity_lib.thresholds import Thresholds
+from parity_lib.runtime.checkpoint import TORCH
+from parity_lib.runtime.host import open_worker
+from parity_lib.techniques.diagnosis import steps
+from parity_lib.techniques.diagnosis import views as shown
+from parity_lib.techniques.diagnosis.causes import causes
+from parity_lib.techniques.diagnosis.evidence import Diagnosis, Lineup, SuspectTrial
+from parity_lib.techniques.diagnosis.parameters import DiagnosisParameters, DiagnosisThresholds
+from parity_lib.techniques.diagnosis.search import roundest
+from parity_lib.techniques.diagnosis.signatures import detected
+from parity_lib.techniques.diagnosis.stages import failing_stages
 
 FAULTS = faults()
 FEW = ["proverb", "sql", "tide-63"]
@@ -234,9 +234,9 @@ def test_a_lean_that_the_stock_path_shares_or_that_is_far_under_the_floor_is_no_
         errors = error * (signature + rng.normal(size=signature.shape))
         sums = {"size": signature**2 / 100, "along": signature * errors / 10, "left": (errors - signature / 10) ** 2}
         sums |= {"control": stock * sums["along"]}
-        trial = Trial(changes=[], **{name: values.mean(axis=1) for name, values in sums.items()})
+        trial = SuspectTrial(changes=[], **{name: values.mean(axis=1) for name, values in sums.items()})
         columns = {"stretches": np.arange(320) // 16, "error": (errors**2).mean(axis=1), "floor": np.ones(320)}
-        return bool(detected(Lineup(precision="bfloat16", cases=[], trials=[trial], **columns), Thresholds()))
+        return bool(detected(Lineup(precision="bfloat16", cases=[], trials=[trial], **columns), DiagnosisThresholds()))
 
     assert [found(1, 0), found(1, 0.9), found(0.1, 0)] == [True, False, False]
 
@@ -258,7 +258,7 @@ def test_suspects_of_ones_own_are_one_function_each_and_cannot_taint_a_later_run
     result = explain(hidden(values_negated))
     assert result.causes[0].startswith("The candidate negates its values.")
     assert noted(result, "suspect raises could not run")
-    with open_session(TORCH, "reference") as session:
+    with open_worker(TORCH, "reference") as session:
         module = "transformers.models.llama.modeling_llama"
         assert not session.apply(lambda _: hasattr(__import__("sys").modules.get(module), "left_behind"))
 
@@ -299,7 +299,7 @@ def test_a_diagnosis_that_fails_leaves_the_verdict_and_a_note(explain, monkeypat
         return FAULTS["rope_base"].candidate()(model, "float32")
 
     result = explain(only_once)
-    assert result.causes[0].startswith(BASE) and noted(result, "loaded twice")
+    assert result.causes[0].startswith(BASE) and noted(result, "AssertionError") and not noted(result, "loaded twice")
     monkeypatch.setattr(steps, "investigate", lambda *_: 1 / 0)
     loads.clear()
     broken = explain(only_once)
@@ -309,14 +309,14 @@ def test_a_diagnosis_that_fails_leaves_the_verdict_and_a_note(explain, monkeypat
 def test_no_suspect_speaks_for_a_reference_that_is_not_the_stock_code(explain, llama):
     given = {"model": llama, "candidate": hidden(FAULTS["rope_base"]), "reference": "torch+eager", "dtype": "float32"}
     first = explain(**given, diagnose=False)
-    first.evidence.rungs[0].blocks[0].reference.sketch[:] += 0.01
+    first.evidence.comparisons[0].passes[0].reference.sketch[:] += 0.01
     result = parity_lib.diagnose(first, parity_lib.Settings(**given, diagnose=True))
     assert "RoPE" not in said(result) and noted(result, "gives the answers of the model's stock code")
 
 
 def test_it_is_on_unless_turned_off(monkeypatch):
     monkeypatch.delitem(os.environ, "PARITY_DIAGNOSE")
-    assert parity_lib.Settings().diagnoses and not parity_lib.Settings(diagnose="false").diagnoses
+    assert DiagnosisParameters().diagnoses and not DiagnosisParameters(diagnose="false").diagnoses
 
 
 @settings(max_examples=60, derandomize=True, deadline=None)

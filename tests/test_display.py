@@ -6,13 +6,13 @@ import plants
 import pytest
 from test_candidates import generating, scoring
 
-from parity_lib.privacy import public_name, scrub
+from parity_lib.common.privacy import public_name, scrub
+from parity_lib.display.pages import Table
 from parity_lib.report import figures, tables
-from parity_lib.report.pages import Table
 from parity_lib.report.render import clean
 
 VIEWS = [
-    figures.slices, figures.error_by_position, figures.answer_deltas, figures.latency,
+    figures.slices, figures.error_by_position,
     tables.answers_by_type, tables.flips, tables.forks, tables.worst_cases, tables.provenance, tables.parameters,
 ]  # fmt: skip
 
@@ -33,9 +33,10 @@ def test_every_view_shows_an_odd_result(check, candidate):
     assert result.verdict in result._repr_html_()
 
 
-def test_titles_state_the_computed_values(eager):
+def test_tidy_tables_hold_the_computed_values(eager):
     moved = eager.answers().query("precision == 'bfloat16'")["candidate_vs_reference"].max()
-    assert f"moved by at most {moved:.2g} in bfloat16" in repr(figures.answer_deltas(eager))
+    assert eager.deltas().query("precision == 'bfloat16' and path == 'candidate'")["delta"].max() == moved
+    assert eager.turns().groupby(["work", "path"]).size().tolist() == [5] * 4
     assert all(row.low < row.ratio < row.high for row in eager.latency().itertuples())
     assert [len(timing.stock) for timing in eager.evidence.timings] == [5, 5]
 

@@ -15,9 +15,9 @@ from manual import PAGES, ROOT, blocks, example, execute
 import parity_lib
 from parity_lib import Settings
 from parity_lib.cli import build_parser, main
+from parity_lib.common.errors import refuse_unknown
 from parity_lib.faults import registry
 from parity_lib.report.notebooks import declared_parameters, read_notebook, shipped
-from parity_lib.settings import refuse_unknown
 
 
 def commands(page):
@@ -62,7 +62,12 @@ def test_the_reviewer_s_page(tmp_path, monkeypatch):
 
 
 def test_a_check_from_python(llama):
-    assert execute("parameters.md", "parity.check", llama)["result"].verdict == "equivalent"
+    assert execute("parameters.md", "assert result", llama)["result"].verdict == "equivalent"
+
+
+def test_passes_and_checks_of_your_own(llama):
+    result = execute("parameters.md", "def no_forks", llama)["result"]
+    assert {"short prompts (float32)", "no forks"} <= {check.name for check in result.checks}
 
 
 def test_your_own_function_under_pytest(llama, tmp_path, monkeypatch):

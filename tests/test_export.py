@@ -13,12 +13,12 @@ from safetensors.torch import load_file, save_file
 from test_folder import contents
 
 from parity_lib import ParityError, Settings, prepare_checkpoint
-from parity_lib.checks.conversion import standing
-from parity_lib.engines import export
-from parity_lib.engines.checkpoint import find_checkpoint
-from parity_lib.engines.export_config import export_config
-from parity_lib.engines.tensor_files import read_tensors, rounded
-from parity_lib.engines.tensors import compare_tensors
+from parity_lib.runtime.checkpoint import find_checkpoint
+from parity_lib.runtime.weights.compare import compare_tensors
+from parity_lib.runtime.weights.files import read_tensors, rounded
+from parity_lib.techniques.checkpoint import export
+from parity_lib.techniques.checkpoint.checks import standing
+from parity_lib.techniques.checkpoint.export_config import export_config
 
 UP, GATE, NORM = "model.layers.0.up.weight", "model.layers.0.gate.weight", "model.norm.weight"
 EMBEDDINGS, HEAD = "model.embed_tokens.weight", "mtp.fc.weight"

@@ -14,7 +14,7 @@ from test_folder import contents
 
 from parity_lib import ParityError
 from parity_lib.cli import main
-from parity_lib.privacy import foreign, scrub
+from parity_lib.common.privacy import foreign, scrub
 from parity_lib.report.notebooks import shipped
 
 HEADER = f"import os, subprocess, sys, time\nsys.path.append({str(PLANTS.parent)!r})\n"

@@ -16,11 +16,12 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from safetensors.numpy import save
 
-from parity_lib import cli, digests
-from parity_lib.engines.checkpoint import Checkpoint
-from parity_lib.errors import ParityError
-from parity_lib.privacy import scrub
-from parity_lib.processes import claim_port
+from parity_lib import cli
+from parity_lib.common import digests
+from parity_lib.common.errors import ParityError
+from parity_lib.common.privacy import scrub
+from parity_lib.common.processes import claim_port
+from parity_lib.runtime.checkpoint import Checkpoint
 from parity_lib.serving.builds import installed_build
 from parity_lib.serving.devices import device_kind
 from parity_lib.serving.files import BINDING, MANIFEST, PROOFS
@@ -327,7 +328,7 @@ class TestProofs:
         assert "--speculative-config" not in command(folder)
         assert {"--speculative-config", "32768"} <= set(command(folder, "--mtp", "on", "--max-model-len", "32768"))
         assert str(folder / "model.gguf") in command(proven("llama.cpp"))
-        assert "parity_lib.engines.mlx_lm_server" in command(proven("mlx"))
+        assert "parity_lib.engines.mlx.server" in command(proven("mlx"))
 
     @pytest.mark.parametrize(
         ("flags", "words"),

@@ -19,7 +19,7 @@ from xgrammar.contrib import hf, mlxlm
 
 import parity_lib
 from parity_lib import ParityError, judge, load_evidence
-from parity_lib.report import masks
+from parity_lib.techniques.grammar import views as masks
 
 RECORD = '{"city": "Porto", "kg": 12}'
 SCHEMA = {"type": "object", "required": ["city"], "properties": {"city": {"type": "string"}, "kg": {"type": "integer"}}}

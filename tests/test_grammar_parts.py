@@ -15,8 +15,8 @@ from mlx_lm.tokenizer_utils import TokenizerWrapper
 from xgrammar.testing import _is_grammar_accept_string
 
 from parity_lib import GrammarProcessor, ParityError, compile_grammar, load_workload
-from parity_lib.engines.masks.parsers import parse
-from parity_lib.workloads.grammars import Grammar, assign_grammars, read_grammar
+from parity_lib.techniques.grammar.grammars import Grammar, assign_grammars, read_grammar
+from parity_lib.techniques.grammar.parsers import parse
 
 PATTERN = "[a-f]{3}-[0-9]{2}"
 

@@ -30,7 +30,9 @@ def test_an_honest_path_passes_and_says_what_the_file_cannot_show(judged):
 
 def test_an_export_gives_the_error_of_its_report():
     imported = check(evidence=LAYA_REPORT / "evidence" / "laya.json")
-    assert imported.rungs[0].ratio() == pytest.approx(judge(load_evidence(LAYA_REPORT)).rungs[0].ratio(), rel=0.05)
+    assert imported.analyses[0].ratio() == pytest.approx(
+        judge(load_evidence(LAYA_REPORT)).analyses[0].ratio(), rel=0.05
+    )
 
 
 @pytest.mark.parametrize(

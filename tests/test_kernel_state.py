@@ -131,9 +131,9 @@ def test_the_next_whole_run_has_the_new_file_and_needs_every_step_that_began(use
     assert verify("out").state == "verified"
 
 
-def test_parity_run_refuses_a_parameter_that_nothing_reads(tmp_path, capsys):
+def test_parity_run_refuses_a_misspelt_parameter(tmp_path, capsys):
     notebook = nbformat.read(shipped()["torch"], 4)
-    notebook.cells[1].source += "\ntolerance = 1e-3"
+    notebook.cells[1].source += "\nbuget = 1e-3"
     nbformat.write(notebook, tmp_path / "own.ipynb")
     assert main(["run", str(tmp_path / "own.ipynb"), "--out", str(tmp_path / "out")]) == 2
-    assert '"tolerance" is no parameter of parity' in capsys.readouterr().err
+    assert '"buget" is no parameter of parity' in capsys.readouterr().err

@@ -11,8 +11,9 @@ import pytest
 import torch
 
 import parity_lib as parity
-from parity_lib.checks.kernels import check_kernels
-from parity_lib.engines.kernels import activation, attention, definitions, linear, norm, numerics, rope, target
+from parity_lib.engines.tilelang.kernels import activation, attention, linear, norm, numerics, rope, target
+from parity_lib.techniques.kernels import built_in as definitions
+from parity_lib.techniques.kernels.checks import check_kernels
 
 SETTINGS, CPU = parity.Settings(device="cpu"), torch.device("cpu")
 BUILT_IN = {kernel.name: kernel for kernel in parity.built_in_kernels(SETTINGS)}
@@ -26,7 +27,7 @@ def judged():
 
     def judge(*kernels):
         trials = parity.try_kernels(kernels, SETTINGS)
-        return check_kernels(evidence.model_copy(update={"trials": trials, "rungs": []}), "equivalent")[0]
+        return check_kernels(evidence.model_copy(update={"trials": trials, "comparisons": []}), "equivalent")[0]
 
     return judge
 
@@ -148,7 +149,7 @@ def test_weights_are_kept_in_16_bits_only_where_that_loses_nothing():
 def test_an_output_on_huge_pages_is_the_same(monkeypatch):
     x, packed = torch.randn(3, 8), linear.pack(torch.randn(70, 8))
     expected = linear.linear(x, packed)
-    monkeypatch.setattr("parity_lib.engines.kernels.memory.SLAB", 64)
+    monkeypatch.setattr("parity_lib.engines.tilelang.kernels.memory.SLAB", 64)
     assert torch.equal(linear.linear(x, packed), expected)
 
 

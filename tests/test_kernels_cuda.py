@@ -15,8 +15,8 @@ from tilelang.contrib.cc import get_cplus_compiler
 from tilelang.contrib.nvcc import get_nvcc_compiler
 
 import parity_lib as parity
-from parity_lib.checks.kernels import ratio
-from parity_lib.engines.kernels import activation, attention, linear, norm, rope, target
+from parity_lib.engines.tilelang.kernels import activation, attention, linear, norm, rope, target
+from parity_lib.techniques.kernels.checks import ratio
 
 needs_nvcc = pytest.mark.skipif(shutil.which("nvcc") is None, reason="needs nvcc")
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")

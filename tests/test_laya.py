@@ -18,9 +18,9 @@ from manual import execute
 
 import parity_lib
 from parity_lib import ParityError, Settings, load_workload
-from parity_lib.engines.checkpoint import find_checkpoint
+from parity_lib.engines.laya.json_export import laya_json
 from parity_lib.report import decisions
-from parity_lib.report.laya_json import laya_json
+from parity_lib.runtime.checkpoint import find_checkpoint
 
 build = runpy.run_path(str(Path(__file__).parents[1] / "examples" / "laya_checkpoint.py"))["build"]
 
@@ -102,7 +102,7 @@ class TestAnHonestPath:
         usage = laya.load(str(bundle / "tiny"), device="cpu").predict(STATES[-2], QUESTIONS)["usage"]
         cases = honest.evidence.inputs.cases
         assert max(case.decision.dropped for case in cases[-6:-3]) == usage["state_tokens_dropped"] > 0
-        assert noted(honest, "laya cut 6 of 36 questions")
+        assert noted(honest, "The model cut 6 of 36 questions")
 
 
 @pytest.mark.parametrize(
@@ -195,9 +195,9 @@ class TestNoSilentFallback:
             check(plants.fails_under_autocast, dtype="bfloat16")
 
     def test_tilelang_without_cuda_says_what_does_run(self, bundle):
-        from parity_lib.engines import laya_engine
-        from parity_lib.engines.base import Load
-        from parity_lib.engines.spec import parse_engine
+        from parity_lib.core.plugins import parse_engine
+        from parity_lib.engines.laya import model as laya_engine
+        from parity_lib.runtime.runner import Load
 
         request = Load(parse_engine("laya+tilelang"), find_checkpoint(str(bundle / "tiny")), "bfloat16", "cpu")
         with pytest.raises(ParityError, match=r"needs a CUDA device.*laya\+compile and laya\+onnx run on a CPU"):
@@ -208,7 +208,7 @@ class TestNoSilentFallback:
         model = build(str(tmp_path / "wide"))
         result = check("laya+tilelang", model=model, workload="presets", device="cuda", dtype="bfloat16")
         assert result.verdict == "equivalent"
-        assert result.evidence.rungs[0].kernels.calls["action"]["CUDA graph"] == 65
+        assert result.evidence.comparisons[0].kernels.calls["action"]["CUDA graph"] == 65
         assert noted(result, "not checked in float32")
 
 

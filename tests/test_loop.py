@@ -12,15 +12,15 @@ import torch
 from scipy import stats
 
 from parity_lib import Sampling
-from parity_lib.arrays import to_float32
-from parity_lib.engines import mlx_speculation, torch_speculation
-from parity_lib.engines.base import Load
-from parity_lib.engines.checkpoint import find_checkpoint
-from parity_lib.engines.drafters import Draft, Lookup, SmallModel
-from parity_lib.engines.loop import Loop
-from parity_lib.engines.rows import Recomputed
-from parity_lib.engines.spec import TORCH
-from parity_lib.sampling import distribution, draw
+from parity_lib.common.arrays import to_float32
+from parity_lib.core.generation import distribution, draw
+from parity_lib.runtime.checkpoint import TORCH, find_checkpoint
+from parity_lib.runtime.runner import Load
+from parity_lib.techniques.speculative import on_mlx as mlx_speculation
+from parity_lib.techniques.speculative import on_torch as torch_speculation
+from parity_lib.techniques.speculative.drafters import Draft, Lookup, SmallModel
+from parity_lib.techniques.speculative.loop import Loop
+from parity_lib.techniques.speculative.rows import Recomputed
 
 GREEDY = Sampling(max_tokens=20, stop_ids=(1,), depth=3)
 WIDTH = tiny.VOCABULARY

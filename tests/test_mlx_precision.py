@@ -1,6 +1,7 @@
 """What mlx-lm rounds to 16 bits at every dtype is no fault of its logic. What a user's port rounds is one."""
 
 from pathlib import Path
+from types import SimpleNamespace
 
 import hybrids
 import mlx.core as mx
@@ -15,12 +16,13 @@ from mlx.utils import tree_flatten
 from mlx_lm.models import gemma3_text
 from safetensors.torch import load_file, save_file
 
-from parity_lib.arrays import to_float32
-from parity_lib.engines import drafting, mlx_engine
-from parity_lib.engines.base import Drafting, Load
-from parity_lib.engines.checkpoint import find_checkpoint
-from parity_lib.engines.spec import parse_engine
-from parity_lib.errors import EngineError
+from parity_lib.common.arrays import to_float32
+from parity_lib.common.errors import EngineError
+from parity_lib.core.plugins import parse_engine
+from parity_lib.engines.mlx import model as mlx_engine
+from parity_lib.runtime.checkpoint import find_checkpoint
+from parity_lib.runtime.runner import Load
+from parity_lib.techniques.speculative.drafting import Drafting
 
 NORM = "language_model.model.layers.0.input_layernorm.weight"
 FORWARD = "forward pass (float32)"
@@ -80,8 +82,8 @@ def test_norms_that_are_stored_less_one(check, qwen):
 
 def test_a_constant_in_a_model_that_the_user_loads_and_casts(check, gemma):
     result = check(cast(), model=gemma, **BRIEF)
-    assert [rung.precision for rung in result.rungs] == ["bfloat16", "float32"]
-    assert not failing(result) and result.rungs[1].ratio() < 3
+    assert [comparison.precision for comparison in result.analyses] == ["bfloat16", "float32"]
+    assert not failing(result) and result.analyses[1].ratio() < 3
     assert noted(result, "rounds the constant 8.94427 to 8.9375 whatever the dtype. For the float32 run")
 
 
@@ -137,7 +139,8 @@ def test_the_stored_dtype_runs_as_mlx_lm_has_it_and_other_models_are_left_alone(
 
 def test_a_draft_model(llama, gemma):
     runner, drafts = load(llama, "float32"), Drafting("model", find_checkpoint(gemma))
-    drafting.attach(runner, Load(parse_engine("mlx"), find_checkpoint(llama), "float32", drafting=drafts), 701)
+    request = Load(parse_engine("mlx"), find_checkpoint(llama), "float32", additions=(drafts,))
+    drafts.attach(runner, request, SimpleNamespace(vocab_size=701))
     expected = transformers.AutoModelForCausalLM.from_pretrained(gemma, dtype=torch.float32)(torch.tensor([[5, 6, 7]]))
     np.testing.assert_allclose(to_float32(runner.draft_logits([5, 6, 7])), expected.logits.detach(), atol=3e-5)
     assert [note.partition(" rounds")[0] for note in runner.notes] == ["In the draft model: mlx-lm's Gemma3Model"]

@@ -11,11 +11,11 @@ import torch
 from scipy import special
 
 from parity_lib import fingerprint_array
-from parity_lib.checks.intervals import Slicing, clustered_ratio
-from parity_lib.evidence.floor import float32_floor
-from parity_lib.evidence.trace import Errors, Span, compare, estimate, summarize
-from parity_lib.precision import precision_of_values
-from parity_lib.thresholds import Thresholds
+from parity_lib.common.precision import precision_of_values
+from parity_lib.core.checks.intervals import Slicing, clustered_ratio
+from parity_lib.core.evidence.floor import noise_floor
+from parity_lib.core.evidence.trace import Errors, ScoringRequest, compare, estimate, summarize
+from parity_lib.core.thresholds import Thresholds
 
 VALUES = [[1.0, -2.5, 0.0], [0.375, 8.0, -1.0]]
 
@@ -41,7 +41,7 @@ def logits(seed, scale=1.0, shape=(200, 1000)):
 
 
 def errors(reference, other, exact=True):
-    traces = [summarize(values, Span(())) for values in (reference, other)]
+    traces = [summarize(values, ScoringRequest(())) for values in (reference, other)]
     return compare(reference, traces[0], other, traces[1]) if exact else estimate(*traces)
 
 
@@ -79,12 +79,12 @@ def test_masked_tokens_are_alike_however_the_mask_is_written():
 def test_nan_and_infinity_are_counted():
     broken = logits(0, shape=(4, 100))
     broken[1, 3], broken[2, 4], broken[3, 5:7] = np.nan, np.inf, -np.inf
-    trace = summarize(broken, Span(()))
+    trace = summarize(broken, ScoringRequest(()))
     assert (trace.nonfinite.tolist(), trace.usable.tolist()) == ([0, 1, 1, 2], [True, False, False, True])
 
 
 def test_the_sketch_is_the_one_that_recordings_were_made_with():
-    sketch = summarize(np.arange(100, dtype=np.float32)[None] % 7, Span(())).sketch
+    sketch = summarize(np.arange(100, dtype=np.float32)[None] % 7, ScoringRequest(())).sketch
     bits = "".join(f"{byte:08b}" for byte in hashlib.shake_128(b"parity sketch 1").digest(1))
     first_bucket = sum((index % 7 - 2.95) * (-1) ** int(bits[index]) for index in range(6)) / 6**0.5
     assert (sketch.shape, sketch[0, 0]) == ((1, 16), pytest.approx(first_bucket))
@@ -99,8 +99,8 @@ def test_a_reordering_that_changes_the_model_is_no_floor():
     def flat(value):
         return Errors(kl=np.full(3, value), bands=np.full((3, 4), value), peak=np.full(3, value), gap=np.full(3, value))
 
-    assert float32_floor(flat(1e-11), flat(9e-11)).kl[0] == 9e-11
-    assert float32_floor(flat(1e-11), flat(1e-3)).kl[0] == 1e-11
+    assert noise_floor([flat(1e-11), flat(9e-11)]).kl[0] == 9e-11
+    assert noise_floor([flat(1e-11), flat(1e-3)]).kl[0] == 1e-11
 
 
 def interval(rng, cases, length, ratio):

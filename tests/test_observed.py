@@ -12,8 +12,8 @@ from safetensors.torch import load_file, save_file
 from test_candidates import generator, scorer
 
 import parity_lib
-from parity_lib.engines import host
-from parity_lib.engines.spec import parse_engine
+from parity_lib.core.plugins import parse_engine
+from parity_lib.runtime import host
 
 UNSEEN = "but nothing shows that another path than the stock one ran"
 
@@ -154,5 +154,5 @@ class TestTF32:
 
     def test_mlx_is_told_to_leave_it(self, monkeypatch):
         monkeypatch.setenv("MLX_ENABLE_TF32", "1")
-        with host.open_session(parse_engine("mlx"), "candidate") as session:
-            assert session.apply(lambda _: os.environ["MLX_ENABLE_TF32"]) == "0"
+        with host.open_worker(parse_engine("mlx"), "candidate") as worker:
+            assert worker.apply(lambda _: os.environ["MLX_ENABLE_TF32"]) == "0"

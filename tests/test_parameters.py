@@ -4,6 +4,7 @@ import pytest
 
 from parity_lib import ParityError, Settings
 from parity_lib.cli import main
+from parity_lib.core.settings import all_parameters
 from parity_lib.report.notebooks import declared_parameters, literals, read_notebook, resolve, shipped
 
 
@@ -91,5 +92,5 @@ def test_a_shipped_notebook_declares_known_parameters_and_has_no_outputs(name):
         "compare": {"model", "dtype", "device", "workload", "limit", "seed"},  # the saved results settle those
         "faults": {"candidate", "require"},  # it makes its own candidates
     }.get(name, set())
-    assert everywhere <= set(declared_parameters(notebook)) <= set(Settings.model_fields)
+    assert everywhere <= set(declared_parameters(notebook)) <= set(all_parameters())
     assert not any(cell.get("outputs") for cell in notebook.cells)

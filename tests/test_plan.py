@@ -13,7 +13,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from parity_lib import ParityError
-from parity_lib.strict_yaml import as_parameter, parse
+from parity_lib.common.strict_yaml import as_parameter, parse
 from parity_lib.suite.plan import MOST_BYTES, NAME, choose, load_plan, missing_file
 
 ROOT = Path(__file__).parents[1]

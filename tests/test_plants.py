@@ -5,9 +5,10 @@ import torch
 from test_suspects import ARCHITECTURES, IDS, build
 
 from parity_lib import Sampling
-from parity_lib.engines.rows import all_logits
-from parity_lib.engines.torch_engine import adopt
-from parity_lib.faults.registry import NotApplicableError, faults
+from parity_lib.engines.torch.model import adopt
+from parity_lib.faults.errors import NotApplicableError
+from parity_lib.faults.registry import faults
+from parity_lib.runtime.logits import all_logits
 
 HONEST = [each for each in faults().values() if each.expected == "equivalent" and each.kind in ("forward", "decoding")]
 

@@ -5,20 +5,21 @@ from types import SimpleNamespace
 import numpy as np
 import plants
 import pytest
+import torch
 from conftest import reason
 from test_candidates import generator, scorer
 
 import parity_lib
-from parity_lib.checks.verdicts import figure
+from parity_lib.common.wording import figure
 
 
 @pytest.fixture(scope="module")
 def hidden(check):
-    """Its weights are not shown, and it negates its logits, so every token is a fork, by a wide gap."""
+    """Its weights are not shown, and its logits are so noisy that most tokens are forks, by a wide gap."""
 
     def candidate(model, dtype):
-        llama = plants.stock(model, dtype)
-        llama.model.norm.weight.data.neg_()
+        llama, noise = plants.stock(model, dtype), torch.Generator().manual_seed(0)
+        llama.lm_head.register_forward_hook(lambda _, __, out: out + 4 * torch.randn(out.shape, generator=noise))
         return SimpleNamespace(logits=scorer(llama).logits, generate=generator(llama).generate)
 
     return check(candidate, budget=50, dtype="float32", max_tokens=2)
@@ -42,8 +43,8 @@ def test_the_kl_of_quantized_weights_is_the_one_that_the_budget_judges(check):
 
 def test_the_worst_position_of_a_case_under_its_floor_has_its_largest_kl(eager):
     evidence = eager.evidence.model_copy(deep=True)
-    for rung in evidence.rungs:
-        block = rung.block("forward")
+    for comparison in evidence.comparisons:
+        block = comparison.find("forward")
         block.floor.kl[:] = 1e4 * (block.error.kl + 1e-6)
     result = parity_lib.judge(evidence)
     largest = result.positions().query("path == 'forward pass'").groupby(["precision", "case"])["kl"].max()

@@ -15,10 +15,11 @@ from conftest import failing, noted, reason, verdicts
 from mlx_lm.models.cache import RotatingKVCache
 from stores import keyed, with_store
 from test_notebooks import run
+from test_stored import STORED
 
 from parity_lib import Generation, ParityError, judge, load_evidence, load_receipts
-from parity_lib.engines.reuse import layers_of
-from parity_lib.evidence.receipts import distances, take_state
+from parity_lib.techniques.prefix_cache.evidence import distances, take_state
+from parity_lib.techniques.prefix_cache.jobs import layers_of
 
 WARM, HITS, STATE, RECEIPTS, SWITCH = (
     f"{name} (float32)" for name in ("warm requests", "cache hits", "stored state", "receipts", "after other weights")
@@ -139,8 +140,10 @@ def test_a_restore_is_tested_in_a_store_that_cannot_be_emptied(serve, store, ver
 )
 def test_a_cache_that_is_not_shown_to_work_is_inconclusive(honest, count, words):
     evidence = honest.evidence.model_copy(deep=True)
-    items = {item.key: item for block in evidence.rungs[0].blocks if block.mode != "forward" for item in block.items}
-    for request in evidence.rungs[0].reuse.requests:
+    items = {
+        item.key: item for block in evidence.comparisons[0].passes if block.pass_id != "forward" for item in block.items
+    }
+    for request in evidence.comparisons[0].reuse.requests:
         item = items[request.number]
         request.cached = count(item.request, len(item.prompt(evidence.inputs)), request.cached)
     result = judge(evidence)
@@ -149,14 +152,14 @@ def test_a_cache_that_is_not_shown_to_work_is_inconclusive(honest, count, words)
 
 def test_state_that_is_not_finite_is_different(honest):
     evidence = honest.evidence.model_copy(deep=True)
-    evidence.rungs[0].reuse.requests[1].state.values[3, 0] = np.nan
+    evidence.comparisons[0].reuse.requests[1].state.values[3, 0] = np.nan
     assert "layer 1, array 1 is not finite" in judge(evidence).sentence
 
 
 def test_a_run_with_no_requests_cannot_pass(honest):
-    rung = honest.evidence.rungs[0]
-    scored = rung.model_copy(update={"reuse": None, "blocks": [rung.block("forward")]})
-    result = judge(honest.evidence.model_copy(update={"rungs": [scored]}))
+    comparison = honest.evidence.comparisons[0]
+    scored = comparison.model_copy(update={"reuse": None, "passes": [comparison.find("forward")]})
+    result = judge(honest.evidence.model_copy(update={"comparisons": [scored]}))
     assert result.verdict == "inconclusive" and "no request was served" in result.sentence
 
 
@@ -316,7 +319,7 @@ def test_the_notebook_repeats_the_receipts_of_another_process(honest, llama, fol
         ({"temperatures": "warm"}, "temperatures"),
         ({"splits": [1]}, "splits"),
         ({"draft": "lookup"}, "one at a time"),
-        ({"caching": False, "baseline": "receipts.jsonl"}, "set caching to true"),
+        ({"caching": False, "baseline": STORED / "released/outputs/report"}, "set caching to true"),
     ],
 )
 def test_bad_parameters(serve, parameters, message):

@@ -23,10 +23,10 @@ from test_folder import contents
 import parity_lib
 from parity_lib import ParityError, diff, load_evidence, to_csv, verify
 from parity_lib.cli import main
-from parity_lib.documents import with_digest
+from parity_lib.common.documents import with_digest
+from parity_lib.display.markdown import markdown_table
+from parity_lib.report import sources
 from parity_lib.report.folder import publish, result_files
-from parity_lib.report.markdown import markdown_table
-from parity_lib.review import sources
 from parity_lib.review.verify import reports_in
 from parity_lib.suite.index import report_page
 
@@ -195,7 +195,8 @@ def test_a_scoreboard_s_verdicts_must_follow_from_its_figures(tmp_path, plant, f
 def test_a_verdict_of_earlier_rules_is_overturned_and_not_damaged(made, tmp_path):
     result = parity_lib.judge(load_evidence(made / "faulty"))
     result.verdict = "equivalent"
-    publish(tmp_path, result_files(result, {"code": "an earlier version", "files": {}}))
+    publish(tmp_path, result_files(result, {"files": {}}))
+    rewrite(tmp_path / "verdict.json", lambda saved: saved["sources"].update(code="an earlier version", rules=1))
     found = verify(tmp_path)
     assert (found.state, found.damaged, bool(found), main(["verify", str(tmp_path)])) == ("overturned", [], False, 1)
 
@@ -289,7 +290,7 @@ class TestStaleness:
         assert verify("first", model="moved").unchecked == []
 
     def test_other_code_may_choose_other_words_and_not_other_figures(self, here, monkeypatch):
-        monkeypatch.setattr(sources, "fingerprint_code", lambda: "another version")
+        monkeypatch.setattr(sources, "fingerprint_parts", lambda _: "another version")
         path = Path("first/verdict.json")
         rewrite(path, lambda saved: saved.update(sentence=saved["sentence"].replace("gives", "repeats")))
         assert (verify("first").stale, damage("first")) == (["parity's code has changed"], "")

@@ -10,9 +10,10 @@ from conftest import failing, noted, reason, verdicts
 from speculators import candidate
 
 from parity_lib import Sampling
-from parity_lib.checks.bias import EVERYWHERE, bias_tests
-from parity_lib.evidence.draws import DrawTaker
-from parity_lib.sampling import distribution, draw, followers
+from parity_lib.core.generation import distribution, draw
+from parity_lib.techniques.sampling.bias import EVERYWHERE, bias_tests
+from parity_lib.techniques.sampling.evidence import DrawTaker
+from parity_lib.techniques.sampling.lookup import followers
 
 SAMPLING = "sampling (float32)"
 WIDTH, STOP = 60, 1
@@ -58,7 +59,7 @@ def test_an_order_that_is_declared_and_rows_that_share_a_seed_are_honest(sampled
     result = sampled(declared, temperature=0.4, top_p=0.8, samples=400)
     assert verdicts(result)[SAMPLING] == "equivalent"
     assert "top_p 0.8, then temperature 0.4" in reason(result, SAMPLING)
-    assert not any(item.row for item in result.evidence.rungs[0].block("sampled").items)
+    assert not any(item.row for item in result.evidence.comparisons[0].find("sampled").items)
     assert noted(result, "The drafter's distribution is not known")
 
 
@@ -83,7 +84,7 @@ def test_an_engine_that_cannot_sample_does_not_pass(sampled):
 
     result = sampled(lambda model, dtype: Greedy(plants.stock(model, dtype)))
     assert (result.verdict, verdicts(result)["sampling"]) == ("inconclusive", "inconclusive")
-    assert noted(result, "greedy only")
+    assert "Sampling (float32): this pass crashed" in result.sentence
 
 
 def simulate(choose, sampling=ASKED, tokens=1200, slack=1e-4, error=0.0):

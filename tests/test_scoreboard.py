@@ -12,12 +12,12 @@ from test_notebooks import run
 
 import parity_lib
 from parity_lib import ParityError, Settings, judge, load_evidence
-from parity_lib.checks.peers import RULES
-from parity_lib.checks.verdicts import Check
+from parity_lib.core.verdicts import Check
 from parity_lib.faults.registry import Fault
-from parity_lib.report import scoreboard
-from parity_lib.scoreboard.peers import peer_figures
-from parity_lib.scoreboard.subsets import first_cases
+from parity_lib.techniques.scoreboard import views as scoreboard
+from parity_lib.techniques.scoreboard.peer_figures import peer_figures
+from parity_lib.techniques.scoreboard.peer_rules import RULES
+from parity_lib.techniques.scoreboard.subsets import first_cases
 
 CHOSEN = "sums_reversed,constant_added,rope_base,frequencies_in_16_bits,four_bits,window"
 
@@ -115,7 +115,7 @@ def test_a_catch_counts_only_from_where_it_lasts(evidence):
 def score(llama):
     settings = Settings(model=llama, workload="quick", dtype="float32")
     workload = parity_lib.choose_workload(settings)
-    bench = parity_lib.Bench(workload, parity_lib.tokenize(workload, settings), [], settings)
+    bench = parity_lib.PlantRunner(workload, parity_lib.tokenize(workload, settings), [], settings)
     return lambda change, **more: judge(bench.evidence([bench.run(Fault("own", change, **more))]))
 
 

@@ -11,8 +11,8 @@ from conftest import failing, reason, verdicts
 from test_folder import contents
 from test_servers import files, honest, in_float32, judge, llama_cpp  # noqa: F401
 
-from parity_lib.engines.servers import client as clients
-from parity_lib.engines.servers.client import Client
+from parity_lib.techniques.server import client as clients
+from parity_lib.techniques.server.client import Client
 
 # ruff: noqa: F811
 pytestmark = ggufs.needs_llama_cpp

@@ -9,9 +9,9 @@ from conftest import failing, noted, reason, verdicts
 from test_servers import PASSES, files, honest, judge  # noqa: F401
 
 from parity_lib import ParityError, Sampling
-from parity_lib.engines.servers.client import Client
-from parity_lib.engines.servers.detection import connect
-from parity_lib.engines.servers.dialects import Ask
+from parity_lib.techniques.server.client import Client
+from parity_lib.techniques.server.detection import connect
+from parity_lib.techniques.server.dialects import Ask
 
 # ruff: noqa: F811
 
@@ -84,5 +84,5 @@ class TestImitations:
             result = judge(url, max_tokens=4, caching=True)
         served = result.evidence.server
         assert (result.verdict, served.kind) == ("equivalent", "SGLang"), result.sentence
-        assert served.probe.scores_prompt and result.rungs[0].rung.block("forward").told.mean() > 0.5
-        assert {each.cached for each in served.exchanges if each.mode == "alone"} == {0}
+        assert served.probe.scores_prompt and result.analyses[0].comparison.find("forward").has_logprobs.mean() > 0.5
+        assert {each.cached for each in served.exchanges if each.pass_id == "alone"} == {0}

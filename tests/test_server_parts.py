@@ -14,19 +14,19 @@ from hypothesis import strategies as st
 from relays import answering
 
 from parity_lib import ParityError, Sampling, Settings
-from parity_lib.collect.served_passes import scored_places
-from parity_lib.engines.servers import client as clients
-from parity_lib.engines.servers.caller import Caller
-from parity_lib.engines.servers.client import Client
-from parity_lib.engines.servers.detection import connect
-from parity_lib.engines.servers.dialects import Ask, Vllm
-from parity_lib.engines.servers.replies import Reply, Step, read_completion, read_counters, read_llama_cpp
-from parity_lib.engines.servers.vetting import Row, as_listed, nonfinite, same_text, vet, vet_step
-from parity_lib.evidence.inputs import Encoded, Inputs
-from parity_lib.evidence.listed import server_errors, whole_kl
-from parity_lib.evidence.served import Probe
-from parity_lib.evidence.trace import Span, compare, summarize
-from parity_lib.privacy import scrub
+from parity_lib.common.privacy import scrub
+from parity_lib.core.evidence.inputs import Encoded, Inputs
+from parity_lib.core.evidence.top_logprobs import listed_errors, whole_kl
+from parity_lib.core.evidence.trace import ScoringRequest, compare, summarize
+from parity_lib.techniques.server import client as clients
+from parity_lib.techniques.server.caller import Caller
+from parity_lib.techniques.server.client import Client
+from parity_lib.techniques.server.detection import connect
+from parity_lib.techniques.server.dialects import Ask, Vllm
+from parity_lib.techniques.server.evidence import Probe
+from parity_lib.techniques.server.passes import scored_places
+from parity_lib.techniques.server.replies import Reply, Step, read_completion, read_counters, read_llama_cpp
+from parity_lib.techniques.server.validation import Row, as_top_logprobs, nonfinite, same_text, vet, vet_step
 
 REPLIES = Path(__file__).with_name("replies")
 BY_ID = SimpleNamespace(identify=lambda name: name)
@@ -41,7 +41,7 @@ def recorded(name):
 
 def inputs_of(*prompts):
     cases = [Encoded(id=str(number), kind="text", ids=ids) for number, ids in enumerate(prompts)]
-    return Inputs(workload="", available=1, task="causal", width=49_152, stop_ids=[], cases=cases, fingerprints={})
+    return Inputs(workload="", available=1, task="causal", vocab_size=49_152, stop_ids=[], cases=cases, fingerprints={})
 
 
 @pytest.fixture(autouse=True)
@@ -96,7 +96,7 @@ def test_llama_cpps_drafted_tokens_are_missing_data():
     reply = read_llama_cpp(recorded("llamacpp_draft_completion"))
     rows, flaws = zip(*(vet_step(*pair, 2, BY_ID) for pair in zip(reply.steps, reply.ids, strict=True)), strict=True)
     assert flaws == (None, *["placeholder"] * 4, None)
-    assert as_listed(rows, 2).told.tolist() == [True, False, False, False, False, True]
+    assert as_top_logprobs(rows, 2).has_logprobs.tolist() == [True, False, False, False, False, True]
     assert (reply.cached, reply.drafts.accepted) == (0, 3)
 
 
@@ -126,7 +126,7 @@ def test_one_number_for_every_token_is_a_placeholder():
     steps = [Step(token=token, logprob=-1.0) for token in (1, 2, 3)]
     words = SimpleNamespace(identify=BY_ID.identify, added=set(), decode=lambda *_: "abc")
     vetted = vet(Reply(text="abc", steps=steps, stopped=False), [0], 0, words)
-    assert vetted.tokens == [1, 2, 3] and vetted.flaws == {"placeholder": 3} and as_listed(vetted.rows, 0) is None
+    assert vetted.tokens == [1, 2, 3] and vetted.flaws == {"placeholder": 3} and as_top_logprobs(vetted.rows, 0) is None
 
 
 @pytest.mark.parametrize(
@@ -185,19 +185,19 @@ def test_damaged_metrics_are_read_or_refused_with_a_message(rest):
 def listing(reference, logits, width=20):
     logprobs = logits - np.logaddexp.reduce(logits.astype(float), axis=1, keepdims=True)
     tops = np.argsort(-logits)[:, :width]
-    listed = as_listed(
+    listed = as_top_logprobs(
         [Row(alternatives=list(zip(ids, row[ids], strict=True))) for ids, row in zip(tops, logprobs, strict=True)],
         width,
     )
-    return summarize(reference, Span((), listed=tuple(map(tuple, tops)))), listed
+    return summarize(reference, ScoringRequest((), listed=tuple(map(tuple, tops)))), listed
 
 
 def test_a_token_that_a_server_leaves_out_of_its_list_is_an_error():
     reference = 3 * np.random.default_rng(0).standard_normal((4, 500), np.float32)
     banned = reference.copy()
     banned[range(4), reference.argsort()[:, -2]] = -50
-    assert server_errors(*listing(reference, reference + 7)).peak.max() < 1e-10
-    assert server_errors(*listing(reference, banned)).peak.min() > 1
+    assert listed_errors(*listing(reference, reference + 7)).peak.max() < 1e-10
+    assert listed_errors(*listing(reference, banned)).peak.min() > 1
 
 
 def test_the_kl_of_a_budget_is_estimated_within_the_factor_that_widens_it():
@@ -205,8 +205,8 @@ def test_the_kl_of_a_budget_is_estimated_within_the_factor_that_widens_it():
     reference = 3 * rng.standard_normal((200, 5000), np.float32)
     lossy = reference + 0.4 * rng.standard_normal(reference.shape, np.float32)
     trace, listed = listing(reference, lossy)
-    exact = compare(reference, trace, lossy, summarize(lossy, Span(()))).kl.mean()
-    assert whole_kl(trace, listed, server_errors(trace, listed)).mean() == pytest.approx(exact, rel=0.2)
+    exact = compare(reference, trace, lossy, summarize(lossy, ScoringRequest(()))).kl.mean()
+    assert whole_kl(trace, listed, listed_errors(trace, listed)).mean() == pytest.approx(exact, rel=0.2)
 
 
 def test_mlx_lm_is_never_sent_a_prompt_one_token_short_of_another():

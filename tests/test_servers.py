@@ -19,12 +19,12 @@ from test_notebooks import run
 
 import parity_lib
 from parity_lib import ParityError
-from parity_lib.checks.verdicts import figure
-from parity_lib.evidence.served import Drafts
-from parity_lib.processes import claim_port
-from parity_lib.report import server as shown
-from parity_lib.serving.runtimes import find_program, is_ready, start, temporary_server
+from parity_lib.common.processes import claim_port, running
+from parity_lib.common.wording import figure
+from parity_lib.serving.runtimes import find_program, is_ready, temporary_server
 from parity_lib.serving.variables import NO_TELEMETRY
+from parity_lib.techniques.server import views as shown
+from parity_lib.techniques.server.evidence import Drafts
 
 KEY = "sk-only-for-this-test"
 PASSES = ("forward pass", "cold requests", "warm requests", "concurrent requests")
@@ -63,6 +63,9 @@ def in_float32(*names):
 
 @needs_llama_cpp
 class TestLlamaCpp:
+    def test_passes_that_were_listed_for_a_local_engine_leave_no_request_out(self, honest, judge):
+        assert in_float32(*PASSES) <= set(verdicts(judge(honest, passes=[parity_lib.passes.reuse_prefixes()])))
+
     def test_an_honest_one_passes_from_a_recording_and_repeats_exactly(self, honest, llama, judge, tmp_path):
         given = {"model": llama, "candidate": f"{honest}/v1/", "dtype": "float32", "workload": "quick"}
         sampling = {"temperature": 0.8, "top_k": 20, "top_p": 0.9, "samples": 500}
@@ -76,7 +79,7 @@ class TestLlamaCpp:
         assert noted(result, "its top 20 log-probabilities") and not noted(result, OF_LOGPROBS)
         assert shown.agreement(result).frame["same tokens"].min() > 0
         table = result.positions().query("path != 'sampling'")
-        assert table["kl"].notna().equals(table["told"].astype(bool)) and table["logits"].isna().any()
+        assert table["kl"].notna().equals(table["has_logprobs"].astype(bool)) and table["logits"].isna().any()
         assert verdicts(result)["overlap"] == "equivalent"
 
         for exchange in result.evidence.server.exchanges:
@@ -115,7 +118,7 @@ class TestLlamaCpp:
         path = ggufs.convert(llama, tmp_path / "e.gguf", edit=lambda writer: writer.add_layer_norm_rms_eps(9.5e-6))
         with llama_cpp(path, dtype="float16") as url:
             result = judge(url, max_tokens=4)
-        assert result.verdict == "inconclusive" and result.rungs[0].precision == "float16"
+        assert result.verdict == "inconclusive" and result.analyses[0].precision == "float16"
         assert all(words in result.sentence for words in ("KV cache", "-ctk f32 -ctv f32 -fa off", "dtype to float16"))
 
     def test_a_q4_file_needs_a_budget_that_covers_it(self, llama_copy, judge, tmp_path):
@@ -127,7 +130,7 @@ class TestLlamaCpp:
         assert result.verdict == "equivalent" and "could hide" in result.sentence
         table = result.positions()
         assert f"is {figure(table['kl'].mean())} nats" in reason(result, "budget (float16)")
-        assert table["kl_listed"].notna().equals(table["told"]) and not table["told"].all()
+        assert table["kl_listed"].notna().equals(table["has_logprobs"]) and not table["has_logprobs"].all()
         result.evidence.parameters["budget"] = 1e-6
         assert failing(parity_lib.judge(result.evidence)) == {"budget (float16)"}
 
@@ -256,7 +259,7 @@ class TestOtherServers:
 def test_mlx_lm_server_passes_and_its_wrong_ids_are_a_fault_of_its_logprobs(llama, judge):
     port = claim_port("127.0.0.1")
     command = [sys.executable, "-m", "mlx_lm.server", "--model", llama, "--host", "127.0.0.1", "--port", str(port)]
-    with start(command, os.environ | NO_TELEMETRY) as process:
+    with running(command, env=os.environ | NO_TELEMETRY, cwd="/") as process:
         while not is_ready(url := f"http://127.0.0.1:{port}"):
             assert process.poll() is None
             time.sleep(0.1)
@@ -278,4 +281,4 @@ def test_a_live_vllm_passes_with_prompt_lookup(judge, tmp_path):
     with temporary_server("vllm", folder, extra=["--enforce-eager", "--speculative-config", lookup]) as url:
         result = judge(url, model=folder, speculative=True, caching=True, latency=True)
     assert result.verdict == "equivalent" and result.evidence.server.probe.scores_prompt
-    assert "kept" in repr(shown.acceptance(result)) and "first token" in repr(shown.latency(result))
+    assert result.server_acceptance()["accepted"].sum() and "first token" in set(result.server_turns()["phase"])

@@ -13,9 +13,11 @@ from test_notebooks import run
 
 import parity_lib
 from parity_lib import Generation, ParityError, judge, load_evidence
-from parity_lib.checks.drafts import by_position, cycle_table, rates
-from parity_lib.engines.loop import Loop
-from parity_lib.report import speculation, tables
+from parity_lib.report import tables
+from parity_lib.techniques.sampling.checks import sample_of
+from parity_lib.techniques.speculative import views as speculation
+from parity_lib.techniques.speculative.checks import by_position, cycle_table, rates
+from parity_lib.techniques.speculative.loop import Loop
 
 ALONE, BATCH, STOP = (
     f"{name} (float32)" for name in ("decoding alone", "decoding in a batch", "stop tokens in a block")
@@ -36,7 +38,7 @@ def honest(speculate):
 
 def with_cycles(result, change):
     evidence = result.evidence.model_copy(deep=True)
-    for item in evidence.rungs[0].block("alone").items:
+    for item in evidence.comparisons[0].find("alone").items:
         item.cycles = change(item)
     return judge(evidence)
 
@@ -81,7 +83,7 @@ def test_a_stop_is_not_left_to_the_prefill(speculate):
 
 def test_a_cache_that_transformers_does_not_rewind(speculate, monkeypatch):
     monkeypatch.setattr("transformers.cache_utils.DynamicLayer.crop", lambda layer, count: None)
-    monkeypatch.setattr("parity_lib.engines.torch_speculation.has_rows", lambda model: False)
+    monkeypatch.setattr("parity_lib.techniques.speculative.on_torch.has_rows", lambda model: False)
     assert failing(speculate(plants.stock)) - {STOP} == {ALONE}
 
 
@@ -107,7 +109,7 @@ def test_a_drafter_that_is_always_right_is_inconclusive(speculate, llama):
 
 def test_each_rate_has_its_definition(honest):
     evidence = honest.evidence.model_copy(deep=True)
-    block = evidence.rungs[0].block("alone")
+    block = evidence.comparisons[0].find("alone")
     # 9 tokens: the last cycle ends with its accepted draft, so the two after that were never checked.
     block.items = [
         block.items[0].model_copy(update={"tokens": [5] * 9, "cycles": [(3, 3), (3, 1), (0, 0), (3, 0), (3, 1)]})
@@ -151,7 +153,7 @@ def test_a_broken_engine_does_not_pass_for_equalling_itself(speculate):
 def test_mlx_s_own_speculation_and_sampler_pass(speculate, drafter):
     result = speculate("mlx", draft=drafter, max_tokens=10, temperature=0.7, top_k=30, top_p=0.9, samples=400)
     assert result.passed, result
-    assert result.evidence.candidate.speculation["loop, alone"] == "mlx-lm's speculative decoding"
+    assert result.evidence.candidate.details["loop, alone"] == "mlx-lm's speculative decoding"
     assert "top_p 0.9, then top_k 30, then temperature 0.7" in reason(result, "sampling (float32)")
 
 
@@ -160,7 +162,7 @@ def test_an_mtp_head_drafts(speculate, tmp_path):
     result = speculate(plants.stock, model=model, draft="mtp", max_tokens=10, temperature=1.5, samples=300)
     assert result.passed, result
     assert (result.acceptance()[["accepted", "rejected"]] > 5).all(axis=None)
-    assert result.rungs[0].sample.knows_drafter
+    assert sample_of(result.analyses[0]).knows_drafter
     assert noted(result, "takes one prompt at a time")
 
 
@@ -221,11 +223,11 @@ def test_the_notebook(llama, drafter, tmp_path):
     assert done.returncode == 0, done.stdout + done.stderr
     result = judge(load_evidence(out))
     assert json.loads((out / "verdict.json").read_text())["checks"] == result.to_dict()["checks"]
-    assert [rung.precision for rung in result.rungs] == ["bfloat16", "float32"]
+    assert [comparison.precision for comparison in result.analyses] == ["bfloat16", "float32"]
     assert result.speed_ups()["depth"].tolist() == [1, 2, 4, 8]
     assert "122 to 141" in set(speculation.against_plain(result).frame["positions"])
     outputs = [output for cell in nbformat.read(out / "report.ipynb", 4).cells for output in cell.get("outputs", [])]
-    assert sum("image/png" in output.get("data", {}) for output in outputs) == 7
+    assert sum("image/png" in output.get("data", {}) for output in outputs) == 8
 
     result.evidence.parameters["cross"] = 1024
     assert noted(judge(result.evidence), "No generation crossed position 1,024") and not noted(result, "crossed")

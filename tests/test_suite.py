@@ -24,10 +24,12 @@ from test_notebooks import Page
 
 from parity_lib import ParityError, judge, load_evidence
 from parity_lib.cli import build_parser
-from parity_lib.engines.checkpoint import Checkpoint
+from parity_lib.core.engines import Engine
+from parity_lib.core.plugins import engines
+from parity_lib.report import dependencies, sources
 from parity_lib.report.folder import publish, result_files
-from parity_lib.review import sources
 from parity_lib.review.verify import verify
+from parity_lib.runtime.checkpoint import Checkpoint
 from parity_lib.suite import cluster, inputs, local, parcels, stamp
 from parity_lib.suite.outcome import Outcome, worst_status
 from parity_lib.suite.plan import Entry
@@ -186,7 +188,7 @@ def another_report(project, _):
 
 
 CHANGES = {
-    "its parameters have": lambda at, _: replace(at / "reports.yml", "needs:", "parameters: {note: b}, needs:"),
+    "the entry has": lambda at, _: replace(at / "reports.yml", "needs:", "parameters: {note: b}, needs:"),
     '"own.ipynb" has': lambda at, _: replace(at / "own.ipynb", "ran on", "ran at"),
     '"model" has': lambda at, _: append(at / "model/model.safetensors"),
     '"cases.jsonl" has': lambda at, _: append(at / "cases.jsonl", '"b"'),
@@ -194,8 +196,8 @@ CHANGES = {
         f'"{name.partition("/")[0]}" has': lambda at, _, name=name: append(at / name, "\n")
         for name in ("port.py", "helper.py", "kernels/fused.cu", "schema.json", "table.bin")
     },
-    "parity's code has": lambda _, patch: patch.setattr(sources, "fingerprint_code", lambda: "other"),
-    "mlx was": lambda _, patch: patch.setattr(
+    "parity's code has": lambda _, patch: patch.setattr(sources, "fingerprint_parts", lambda _: "other"),
+    '"mlx" has': lambda _, patch: patch.setattr(
         stamp, "environment", lambda real=stamp.environment: real() | {"mlx": "9"}
     ),
     'the checkpoint "model" has': lambda at, patch: patch.setattr(  # as when the hub has a newer revision
@@ -256,13 +258,14 @@ def test_a_report_that_was_made_here_is_not_one_from_a_gpu(project):
 
 def test_an_engine_s_library_counts_when_it_changes_under_one_version(tmp_path, monkeypatch):
     def made_from():
-        inputs._distributions.cache_clear()
+        dependencies._distributions.cache_clear()
         entry = Entry(name="a", notebook="mlx")
         return stamp.take_stamp(entry, {}, inputs.find_inputs(entry))
 
     monkeypatch.delitem(sys.modules, "mlx_lm", raising=False)
     monkeypatch.setattr(metadata, "packages_distributions", lambda: {"mlx_lm": ["fork"]})
-    monkeypatch.setattr(inputs, "MODULES", {"mlx": ["mlx_lm"], "torch": []})
+    monkeypatch.setitem(engines(), "mlx", Engine("mlx", "", needs=("mlx_lm",)))
+    monkeypatch.setitem(engines(), "torch", Engine("torch", ""))
     for folder, changing in (("checkout", "mlx_lm/__init__.py"), ("site-packages", "fork-1.dist-info/RECORD")):
         for name, text in {"mlx_lm/__init__.py": "", "fork-1.dist-info/METADATA": "Version: 1", changing: ""}.items():
             (tmp_path / folder / name).parent.mkdir(parents=True, exist_ok=True)
@@ -272,7 +275,7 @@ def test_an_engine_s_library_counts_when_it_changes_under_one_version(tmp_path, 
         assert made_from() == before
         append(tmp_path / folder / changing, "mlx_lm/rope.py,sha256=other,1")
         assert made_from() != before
-    inputs._distributions.cache_clear()
+    dependencies._distributions.cache_clear()
 
 
 def test_a_file_of_the_user_s_is_not_replaced(project, no_kernel):
@@ -298,9 +301,9 @@ def test_a_server_is_started_awaited_and_stopped(tmp_path):
 
 
 def test_a_program_that_fails_says_why():
-    with pytest.raises(ParityError, match="status 1 before it answered\n  no such model"):
+    with pytest.raises(ParityError, match="status 1 as it started: ⟦no such model"):
         serving(["python", "-c", "exit('no such model')", "{port}"]).__enter__()
-    with pytest.raises(ParityError, match="status 1\n  full"):
+    with pytest.raises(ParityError, match="status 1: ⟦full"):
         prepare(["python", "-c", "exit('full')"])
     with pytest.raises(ParityError, match='cannot start "no-such-program"'):
         prepare(["no-such-program"])

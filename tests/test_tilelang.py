@@ -19,8 +19,9 @@ from test_notebooks import run
 from transformers.models.llama import modeling_llama
 
 import parity_lib as parity
-from parity_lib.engines import invariance, launches
-from parity_lib.engines.kernels import target
+from parity_lib.engines.tilelang import launches
+from parity_lib.engines.tilelang.kernels import target
+from parity_lib.techniques.kernels import other_ways as invariance
 
 # No size is a multiple of a vector or a tile.
 AWKWARD = {
@@ -102,18 +103,18 @@ class TestARowKeepsItsBits:
 def test_a_decoder_is_equivalent_and_says_what_ran(check, awkward):
     result = check("tilelang", model=awkward)
     assert result.verdict == "equivalent", result
-    for rung in result.evidence.rungs:
-        calls, cases = rung.kernels.calls["forward"], len(result.evidence.inputs.cases)
+    for comparison in result.evidence.comparisons:
+        calls, cases = comparison.kernels.calls["forward"], len(result.evidence.inputs.cases)
         a_case = {"linear": 15, "rms_norm": 5, "rope": 4, "attention": 2, "gated_silu": 2, "pack_mask": 1}
         assert calls == {name: cases * number for name, number in a_case.items()}
-        assert set(rung.kernels.left_in_torch) == {"model.embed_tokens", "model.rotary_emb", "model.layers.*"}
+        assert set(comparison.kernels.left_in_torch) == {"model.embed_tokens", "model.rotary_emb", "model.layers.*"}
 
 
 def test_modernbert_is_equivalent_and_invariant(masked):
     result = with_invariance(masked, kernel_plants.honest)
     assert result.verdict == "equivalent", result
     assert "keep every bit" in reason(result, "batch invariance")
-    assert set(result.evidence.rungs[0].kernels.calls["forward"]) >= {"layer_norm", "gated_gelu", "gelu", "rope"}
+    assert set(result.evidence.comparisons[0].kernels.calls["forward"]) >= {"layer_norm", "gated_gelu", "gelu", "rope"}
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from mangling import mangled
 
 from parity_lib import ParityError, load_workload
-from parity_lib.fingerprints import fingerprint_value
+from parity_lib.common.fingerprints import fingerprint_value
 from parity_lib.workloads import files
 
 ROWS = [

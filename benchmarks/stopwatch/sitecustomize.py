@@ -31,7 +31,7 @@ def timed(function, kind):
     return wrapper
 
 
-if "parity_lib.engines.host" in " ".join(sys.orig_argv):
+if "parity_lib.runtime.host" in " ".join(sys.orig_argv):
     import gc
 
     gc.set_threshold(100_000)  # as the process is about to do

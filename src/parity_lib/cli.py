@@ -86,7 +86,7 @@ def build_parser() -> argparse.ArgumentParser:
 
 def main(arguments: Sequence[str] | None = None) -> int:
     options = build_parser().parse_args(arguments)
-    from parity_lib.errors import ParityError
+    from parity_lib.common.errors import ParityError
 
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a case's name must not turn a verdict into a crash
@@ -109,8 +109,8 @@ def _run(options: argparse.Namespace) -> int:
 
 
 def _run_notebook(options: argparse.Namespace) -> int:
-    from parity_lib.checks.verdicts import EXIT_CODES
-    from parity_lib.errors import ParityError
+    from parity_lib.common.errors import ParityError
+    from parity_lib.core.verdicts import EXIT_CODES
     from parity_lib.report.folder import HTML_FILE
     from parity_lib.report.runner import run_notebook
 
@@ -125,12 +125,15 @@ def _run_notebook(options: argparse.Namespace) -> int:
 
 def _record(options: argparse.Namespace) -> int:
     from parity_lib.api import record_to
-    from parity_lib.collect.record import RECORDED
-    from parity_lib.settings import refuse_unknown
-    from parity_lib.settings.server import ServerSettings
+    from parity_lib.common.errors import refuse_unknown
+    from parity_lib.core.settings import recorded_names
+    from parity_lib.techniques.server.parameters import ServerParameters
 
     flags = {name: getattr(options, name) for name in RECORD_OPTIONS}
-    refuse_unknown(dict(options.parameters), flags | dict.fromkeys([*RECORDED, *ServerSettings.model_fields]))
+    refuse_unknown(
+        dict(options.parameters),
+        flags | dict.fromkeys([*recorded_names(), "timeout", *ServerParameters.__annotations__]),
+    )
     given = dict(options.parameters) | {name: value for name, value in flags.items() if value is not None}
     recording = record_to(options.out, candidate=options.engine, model=options.model, **given)
     print("\n".join([repr(recording), *recording.notes, f"recording: {options.out}"]))
@@ -138,7 +141,7 @@ def _record(options: argparse.Namespace) -> int:
 
 
 def _new(options: argparse.Namespace) -> int:
-    from parity_lib.errors import ParityError
+    from parity_lib.common.errors import ParityError
     from parity_lib.report.notebooks import find_notebook
 
     source = find_notebook(options.notebook)

@@ -2,22 +2,22 @@
 
 from collections.abc import Iterator
 
-from parity_lib.collect.cache import cache_cap, cache_folder
-from parity_lib.engines.host import open_session
-from parity_lib.engines.spec import MODULES, parse_engine, require_extra
-from parity_lib.errors import ParityError
-from parity_lib.fingerprints import environment
+from parity_lib.common.errors import ParityError
+from parity_lib.common.fingerprints import environment
+from parity_lib.core.plugins import engines, parse_engine
 from parity_lib.report.notebooks import shipped
+from parity_lib.runtime.cache import cache_cap, cache_folder
+from parity_lib.runtime.host import open_worker
 
 
 def examine() -> Iterator[tuple[str, str]]:
     """Each engine multiplies two matrices on each of its devices, in a process of its own."""
     yield "versions", ", ".join(f"{name} {version}" for name, version in environment().items())
-    for engine in map(parse_engine, MODULES):
+    for engine in map(parse_engine, engines()):
         try:
-            require_extra(engine.kind)
-            with open_session(engine, "it failed") as session:
-                yield engine.name, "; ".join(session.devices(engine.kind))
+            engines()[engine.kind].require()
+            with open_worker(engine, "it failed") as worker:
+                yield engine.name, "; ".join(worker.devices(engine.kind))
         except ParityError as error:
             yield engine.name, f"does not work: {error}"
     yield "notebooks", ", ".join(shipped())

@@ -1,1 +1,1 @@
-"""Real inference. Only this package imports torch or MLX, and only when an engine is loaded."""
+"""One file or folder for each engine. Importing it gives its `ENGINE`, and no inference library."""

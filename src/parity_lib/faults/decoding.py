@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from transformers import DynamicCache
 
-from parity_lib.engines import torch_engine
+from parity_lib.core.generation import Generation, Sampling
+from parity_lib.engines.torch import model as torch_engine
 from parity_lib.faults.positions import rope_base
 from parity_lib.faults.registry import fault, honest
 from parity_lib.faults.site import Attention, Site, some
-from parity_lib.sampling import Generation, Sampling
 
 CHUNK = 32
 

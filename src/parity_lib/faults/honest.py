@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from parity_lib.engines.torch_engine import positions_are_relative
+from parity_lib.engines.torch.model import positions_are_relative
 from parity_lib.faults.positions import change_positions
 from parity_lib.faults.registry import honest
 from parity_lib.faults.site import Attention, Site, some

@@ -5,11 +5,11 @@ from typing import Any
 
 from tokenizers import pre_tokenizers
 
-from parity_lib.engines.checkpoint import find_checkpoint
-from parity_lib.engines.tokens import load_tokenizer
-from parity_lib.engines.torch_engine import adopt
+from parity_lib.engines.torch.model import adopt
 from parity_lib.faults.registry import fault
 from parity_lib.faults.site import Site, some
+from parity_lib.runtime.checkpoint import find_checkpoint
+from parity_lib.runtime.tokens.encoding import load_tokenizer
 
 LONGEST, KEPT = 128, 66
 CHAT = [{"role": "user", "content": "Are 2 words enough?"}]

@@ -5,7 +5,8 @@ from typing import Any
 import torch
 from transformers.activations import ACT2FN
 
-from parity_lib.faults.registry import Knob, NotApplicableError, fault, suspect
+from parity_lib.faults.errors import NotApplicableError
+from parity_lib.faults.registry import Knob, fault, suspect
 from parity_lib.faults.site import Site, some
 
 EPSILONS = ("variance_epsilon", "eps", "epsilon")

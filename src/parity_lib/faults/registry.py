@@ -1,23 +1,22 @@
 """One list of faults: the scoreboard plants them, and the diagnosis tries those that are suspects on the reference."""
 
-import importlib
+import importlib.util
 import pkgutil
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
-from parity_lib.checks.verdicts import Verdict
-from parity_lib.evidence.scoreboard import Kind
+from parity_lib.core.plugins import plugins
+from parity_lib.core.verdicts import Verdict
+from parity_lib.faults.errors import NotApplicableError
 
 if TYPE_CHECKING:
     from parity_lib.faults.site import Site
 
+Kind = Literal["forward", "decoding", "inputs", "weights", "budget", "sampling", "speculation", "cache"]
+"""Where a plant lives."""
 Value = int | float | str | None
-
-
-class NotApplicableError(Exception):
-    """The model lacks the part that a fault changes."""
 
 
 @dataclass(frozen=True)
@@ -41,7 +40,7 @@ class Knob:
     step: float | None = None
     """For a positive number that can be fitted: the smallest factor that is a fault, and not a rounded constant."""
     setting: str | None = None
-    """The name under which `engines.loaded` reads it from a candidate."""
+    """The name under which `runtime.weights.loaded` reads it from a candidate."""
     onset: bool = False
     """Whether the first position at which the fault shows is its value."""
 
@@ -146,10 +145,12 @@ def honest(claim: str, **options: Any) -> Callable[[Callable[..., Any]], Fault]:
 
 
 def faults() -> dict[str, Fault]:
-    """Every entry of every module in this package, by name. This imports torch."""
+    """Every entry of this package and of each technique's `faults.py`, by name. This imports torch."""
     package = importlib.import_module("parity_lib.faults")
-    for module in pkgutil.iter_modules(package.__path__):
-        importlib.import_module(f"{package.__name__}.{module.name}")
+    modules = [f"{package.__name__}.{module.name}" for module in pkgutil.iter_modules(package.__path__)]
+    modules += [f"parity_lib.techniques.{plugin.name}.faults" for plugin in plugins()]
+    for module in filter(importlib.util.find_spec, modules):
+        importlib.import_module(module)
     return dict(sorted(_FAULTS.items(), key=lambda entry: entry[1].change.__module__))
 
 

@@ -10,11 +10,10 @@ import torch
 from transformers import AttentionInterface
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
-from parity_lib.engines.base import Load
-from parity_lib.engines.checkpoint import find_checkpoint
-from parity_lib.engines.spec import TORCH
-from parity_lib.engines.torch_engine import layer_stack, load_model
-from parity_lib.faults.registry import NotApplicableError
+from parity_lib.engines.torch.model import layer_stack, load_model
+from parity_lib.faults.errors import NotApplicableError
+from parity_lib.runtime.checkpoint import TORCH, find_checkpoint
+from parity_lib.runtime.runner import Load
 
 Part = TypeVar("Part")
 PLANTED = "parity_planted"

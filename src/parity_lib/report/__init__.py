@@ -1,5 +1,1 @@
-"""From a result to what people read: figures, tables, the executed notebook and its folder."""
-
-from pathlib import Path
-
-TEMPLATES = Path(__file__).parent / "templates"
+"""From a result to a report: the running notebook, its general figures and tables, and its folder."""

@@ -8,11 +8,11 @@ from contextlib import suppress
 from itertools import pairwise
 from typing import Any
 
-from parity_lib.errors import ParityError, suggest
-from parity_lib.settings import Settings, refuse_unknown
+from parity_lib.common.errors import ParityError, refuse_unknown, suggest
+from parity_lib.core.settings import all_parameters
 
 INJECTED = "# Parameters\n"
-NEARLY = 0.8
+NEARLY = 0.75
 
 
 def literals(source: str) -> dict[str, Any]:
@@ -55,7 +55,7 @@ def assigned(source: str) -> list[str]:
 
 def parameter_cells(history: Sequence[str]) -> list[str]:
     """A kernel sees no tags. So these are the cells that set the most parameters, each in its latest version."""
-    known = [(cell, Settings.model_fields.keys() & assigned(cell)) for cell in history if not cell.startswith(INJECTED)]
+    known = [(cell, all_parameters().keys() & assigned(cell)) for cell in history if not cell.startswith(INJECTED)]
     most = max((len(names) for _, names in known), default=0)
     cells, seen = [], set[str]()
     for cell, names in reversed(known):
@@ -77,20 +77,13 @@ def literal_names(history: Sequence[str]) -> list[str]:
 def refuse_injected(history: Sequence[str]) -> None:
     """papermill only warns of a parameter that the notebook lacks. Its cell follows the one that declares them."""
     for declared, injected in pairwise(history):
-        if injected.startswith(INJECTED) and Settings.model_fields.keys() & assigned(declared):
+        if injected.startswith(INJECTED) and all_parameters().keys() & assigned(declared):
             refuse_unknown(dict.fromkeys(assigned(injected)), dict.fromkeys(assigned(declared)))
 
 
-def misspelt(names: Iterable[str]) -> list[str]:
-    """Those that are nearly the name of a parameter."""
-    return [name for name in names if difflib.get_close_matches(name.lower(), Settings.model_fields, cutoff=NEARLY)]
-
-
-def refuse_unused(declared: Iterable[str], other_cells: Iterable[str]) -> None:
-    """A notebook may have parameters of its own. One that nothing reads would be ignored in silence."""
-    words = set(re.findall(r"\w+", "\n".join(other_cells)))
+def refuse_misspelt(declared: Iterable[str], other_cells: Iterable[str]) -> None:
+    """A notebook may have parameters of its own. One that is nearly parity's, and that nothing reads, is a slip."""
+    words, known = set(re.findall(r"\w+", "\n".join(other_cells))), all_parameters()
     for name in declared:
-        if name not in Settings.model_fields and name not in words:
-            raise ParityError(
-                f'"{name}" is no parameter of parity, and no other cell uses it; {suggest(name, Settings.model_fields)}'
-            )
+        if name not in known and name not in words and difflib.get_close_matches(name.lower(), known, cutoff=NEARLY):
+            raise ParityError(f'"{name}" is no parameter of parity, and no other cell uses it; {suggest(name, known)}')

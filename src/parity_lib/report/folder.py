@@ -1,6 +1,5 @@
 """Write a report or a recording into a folder: all of it or none, and over nothing but its predecessor."""
 
-import fcntl
 import hashlib
 import json
 import os
@@ -10,13 +9,16 @@ import threading
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from parity_lib.documents import with_digest
-from parity_lib.errors import ParityError
-
-if TYPE_CHECKING:
-    from parity_lib.checks.result import Result
+from parity_lib.common.documents import with_digest
+from parity_lib.common.errors import ParityError
+from parity_lib.common.folders import publishing_lock, staged
+from parity_lib.core.checks.result import Result
+from parity_lib.core.checks.technique import techniques
+from parity_lib.core.evidence.storage import ARRAYS_FILE, EVIDENCE_FILE, TIMINGS_FILE, evidence_files
+from parity_lib.engines.laya.json_export import laya_json
+from parity_lib.report.code import code_sources
 
 VERDICT_FILE = "verdict.json"
 NOTEBOOK_FILE = "report.ipynb"
@@ -24,16 +26,7 @@ HTML_FILE = "report.html"
 RENDERED = (NOTEBOOK_FILE, HTML_FILE)
 ANSWERS_FILE = "evidence/answers.json"
 LAYA_FILE = "evidence/laya.json"
-RECEIPTS_FILE = "evidence/receipts.jsonl"
-TIMED = (RECEIPTS_FILE, "evidence/timings.json")
-OWN_FILES = {
-    VERDICT_FILE: (
-        NOTEBOOK_FILE, HTML_FILE, ANSWERS_FILE, LAYA_FILE, RECEIPTS_FILE,
-        "evidence/evidence.json", "evidence/arrays.safetensors", "evidence/timings.json",
-    ),
-    "recording.json": ("arrays.safetensors",),
-}  # fmt: skip
-"""The files of a report and of a recording, under the one that vouches for them."""
+TIMINGS = f"evidence/{TIMINGS_FILE}"
 HANDOVER = "PARITY_HANDOVER"
 """Set by `parity run` to the folder where it expects the final record. It then publishes that with the notebook."""
 STAGE, PREVIOUS = ".parity-new", ".parity-previous"
@@ -41,28 +34,30 @@ COMPLETE = "complete"
 """Written once all the previous files are set aside. It lists the new ones."""
 
 
-def result_files(result: "Result", sources: Mapping[str, Any]) -> dict[str, bytes]:
-    """`sources` is what `review.sources.snapshot` found before the run."""
-    from parity_lib.evidence.storage import evidence_files
+def own_files(marker: str) -> list[str]:
+    """The files of a report or of a recording, beside the one that vouches for them."""
+    if marker != VERDICT_FILE:
+        return [ARRAYS_FILE]
+    evidence = [f"evidence/{name}" for name in (EVIDENCE_FILE, ARRAYS_FILE, TIMINGS_FILE)]
+    return [*RENDERED, ANSWERS_FILE, LAYA_FILE, *evidence, *(name for each in techniques() for name in each.files)]
 
+
+def result_files(result: Result, sources: Mapping[str, Any]) -> dict[str, bytes]:
+    """`sources` is what `snapshot` found before the run."""
     files = {f"evidence/{name}": data for name, data in evidence_files(result.evidence).items()} | derived_files(result)
-    digests = {name: None if name in TIMED else hashlib.sha256(data).hexdigest() for name, data in files.items()}
-    return files | {VERDICT_FILE: verdict_file(result.to_dict() | {"sources": sources}, digests)}
+    timed = {TIMINGS, *(name for each in techniques() for name, has_timings in each.files.items() if has_timings)}
+    digests = {name: None if name in timed else hashlib.sha256(data).hexdigest() for name, data in files.items()}
+    verdict = result.to_dict() | {"sources": code_sources(result.evidence) | dict(sources)}
+    return files | {VERDICT_FILE: verdict_file(verdict, digests)}
 
 
-def derived_files(result: "Result") -> dict[str, bytes]:
+def derived_files(result: Result) -> dict[str, bytes]:
     """Parts of the evidence, in the layouts that other programs read."""
-    from parity_lib.checks.reuse import own_receipts
-    from parity_lib.evidence.receipt_files import receipts_file
-    from parity_lib.report.laya_json import laya_json
-
     answers = result.answers().filter(regex="^(precision|case|type|question|options|p_.*)$")
     files = {ANSWERS_FILE: answers.to_json(orient="records", double_precision=15).encode()}
-    if result.evidence.inputs.task == "decision" and result.rungs:
+    if result.evidence.inputs.task == "decision" and result.analyses:
         files[LAYA_FILE] = laya_json(result)
-    if receipts := own_receipts(result.evidence, result.rungs):
-        files[RECEIPTS_FILE] = receipts_file(receipts)
-    return files
+    return files | {name: data for each in techniques() for name, data in each.exports(result).items()}
 
 
 def verdict_file(verdict: Mapping[str, Any], more_files: Mapping[str, str | None]) -> bytes:
@@ -74,9 +69,9 @@ def verdict_file(verdict: Mapping[str, Any], more_files: Mapping[str, str | None
 def claim(folder: Path, marker: str = VERDICT_FILE, more: Iterable[str] = ()) -> None:
     """Before the work starts: refuse a folder that the result could not go into, and mend what a killed run left."""
     if (folder / PREVIOUS).exists():
-        with locked(folder):
+        with publishing_lock():
             _undo(folder, marker)
-    _refuse_foreign(folder, marker, [marker, *(name for name in OWN_FILES[marker] if name not in RENDERED), *more])
+    _refuse_foreign(folder, marker, [marker, *(name for name in own_files(marker) if name not in RENDERED), *more])
 
 
 def _refuse_foreign(folder: Path, marker: str, names: Iterable[str]) -> None:
@@ -96,7 +91,7 @@ def _previous_files(folder: Path, marker: str) -> list[str]:
     try:
         document = json.loads((folder / marker).read_bytes())
         if document["format"].startswith("parity-"):
-            return [marker, *(name for name in OWN_FILES[marker] if name in document["files"])]
+            return [marker, *(name for name in own_files(marker) if name in document["files"])]
     except (OSError, ValueError, KeyError, TypeError, AttributeError):
         pass
     return []
@@ -107,13 +102,11 @@ def publish(folder: Path, files: Mapping[str, bytes], marker: str = VERDICT_FILE
     created = not folder.exists()
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        with locked(folder):
+        with publishing_lock():
             _undo(folder, marker)
             _refuse_foreign(folder, marker, files)
             try:
-                for name, data in files.items():
-                    _write(folder / STAGE / name, data)
-                with _signals_held():
+                with staged(folder / STAGE, ((name, [data]) for name, data in files.items())), _signals_held():
                     _swap(folder, files, marker)
             finally:
                 _undo(folder, marker)
@@ -123,14 +116,6 @@ def publish(folder: Path, files: Mapping[str, bytes], marker: str = VERDICT_FILE
         if created:
             with suppress(OSError):
                 folder.rmdir()
-
-
-def _write(path: Path, data: bytes) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with path.open("wb") as file:
-        file.write(data)
-        file.flush()
-        os.fsync(file.fileno())
 
 
 def _swap(folder: Path, files: Mapping[str, bytes], marker: str) -> None:
@@ -147,10 +132,10 @@ def _undo(folder: Path, marker: str) -> None:
     """Put the previous files back if a swap stopped halfway, here or in a run that was killed; then tidy up."""
     if not (folder / marker).exists():
         if (folder / PREVIOUS / COMPLETE).exists():
-            for name in set(OWN_FILES[marker]) & set((folder / PREVIOUS / COMPLETE).read_text().split()):
+            for name in set(own_files(marker)) & set((folder / PREVIOUS / COMPLETE).read_text().split()):
                 (folder / name).unlink(missing_ok=True)
             (folder / PREVIOUS / COMPLETE).unlink()
-        for name in (*OWN_FILES[marker], marker):
+        for name in (*own_files(marker), marker):
             if os.path.lexists(folder / PREVIOUS / name):
                 _move(folder / PREVIOUS / name, folder / name)
     for leftover in (STAGE, PREVIOUS):
@@ -160,16 +145,6 @@ def _undo(folder: Path, marker: str) -> None:
 def _move(source: Path, target: Path) -> None:
     target.parent.mkdir(parents=True, exist_ok=True)
     source.replace(target)
-
-
-@contextmanager
-def locked(folder: Path) -> Iterator[None]:
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX)
-        yield
-    finally:
-        os.close(descriptor)
 
 
 @contextmanager

@@ -9,16 +9,16 @@ from typing import Any
 
 from IPython.display import display
 
-from parity_lib.checks.result import Result
-from parity_lib.digests import forget_digests
-from parity_lib.errors import ParityError
-from parity_lib.fingerprints import PACKAGE
+from parity_lib.common.digests import forget_digests
+from parity_lib.common.errors import ParityError
+from parity_lib.common.fingerprints import PACKAGE
+from parity_lib.common.steps import AGAIN, ReportRun, current_run
+from parity_lib.core.checks.result import Result
+from parity_lib.core.settings import Settings, all_parameters
+from parity_lib.display.pages import pending_html
 from parity_lib.report import cells
 from parity_lib.report.folder import HANDOVER, VERDICT_FILE, claim, publish, result_files
-from parity_lib.report.pages import pending_html
-from parity_lib.review.sources import file_stamps, snapshot
-from parity_lib.settings import Settings
-from parity_lib.steps import AGAIN, ReportRun, current_run
+from parity_lib.report.sources import file_stamps, snapshot
 
 ALWAYS_READ = ("model", "candidate", "candidate_model", "workload", "require")
 """To leave one of these at its default would be to judge something else, so they count in any cell."""
@@ -54,11 +54,11 @@ class Report(ReportRun):
         history, declared = self._history, self._declared()
         cells.refuse_injected(history)
         if not self._linear:  # `parity run` has read the whole notebook
-            cells.refuse_unused(cells.misspelt(cells.literal_names(history)), self._other_cells() + self._saved_cells())
+            cells.refuse_misspelt(cells.literal_names(history), self._other_cells() + self._saved_cells())
         if not declared:
-            return set(Settings.model_fields)
-        names = Settings.model_fields.keys() & {*declared, *cells.assigned(history[-1]), *ALWAYS_READ}
-        others = Settings.model_fields.keys() & self._namespace.keys() - names
+            return set(all_parameters())
+        names = all_parameters().keys() & {*declared, *cells.assigned(history[-1]), *ALWAYS_READ}
+        others = all_parameters().keys() & self._namespace.keys() - names
         for name in sorted(name for name in others if not _is_ours(self._namespace[name])):
             print(f'The variable "{name}" is not set in the parameters cell, so it is not taken for a parameter.')
         return names
@@ -93,10 +93,10 @@ class Report(ReportRun):
     def changed(self) -> str | None:
         # Under `parity run` the cells run once and in order, so a later cell may reuse a parameter's name.
         for name, value in {} if self._linear else self._values().items():
-            then = self._given.get(name, Settings.model_fields[name].default)
+            then = self._given.get(name, all_parameters()[name].default)
             if (isinstance(value, PLAIN) or callable(then)) and value != then:
                 return f'the parameter "{name}" has changed since the report began'
-        if not self._linear and (added := Settings.model_fields.keys() & set(self._declared()) - self._names):
+        if not self._linear and (added := all_parameters().keys() & set(self._declared()) - self._names):
             return f'the parameter "{min(added)}" was added after the report began'
         now = file_stamps(dict(self.settings))
         if edited := [name for name in now | self._stamps if now.get(name) != self._stamps.get(name)]:
@@ -134,8 +134,6 @@ class Report(ReportRun):
         self.require_current("report.finish", result, result.evidence)
         if self.unfinished:
             raise ParityError(f"{min(self.unfinished)} did not finish; run its cell again, and all the cells below it")
-        if not self._linear:
-            cells.refuse_unused(cells.literal_names(self._history), self._other_cells())
 
 
 def _is_ours(value: Any) -> bool:

@@ -5,15 +5,15 @@ from pathlib import Path
 from typing import Any
 
 import nbformat
-import yaml
 from pydantic import TypeAdapter, ValidationError
 
-from parity_lib.documents import read_bytes
-from parity_lib.engines.spec import is_url
-from parity_lib.errors import ParityError, explain, suggest
-from parity_lib.fingerprints import PACKAGE
+from parity_lib.common.documents import read_bytes
+from parity_lib.common.errors import ParityError, explain, refuse_unknown, suggest
+from parity_lib.common.fingerprints import PACKAGE
+from parity_lib.common.strict_yaml import parse, typed
+from parity_lib.core.settings import Settings, all_parameters
 from parity_lib.report.cells import literals
-from parity_lib.settings import Settings, refuse_unknown
+from parity_lib.techniques.server.parameters import is_url
 
 
 def shipped() -> dict[str, Path]:
@@ -59,7 +59,7 @@ def code_cells(notebook: Any) -> list[str]:
 def resolve(declared: Mapping[str, Any], given: Mapping[str, Any]) -> tuple[Settings, dict[str, Any]]:
     """Give each value the type of its parameter, whatever it looks like: `0123456` stays text where text is wanted."""
     refuse_unknown(given, declared)
-    known = {name: value for name, value in {**declared, **given}.items() if name in Settings.model_fields}
+    known = {name: value for name, value in {**declared, **given}.items() if name in all_parameters()}
     if is_url(given.get("candidate")) and "dtype" not in given and not is_url(declared.get("candidate")):
         known["dtype"] = None  # a notebook's default says nothing about a server
     settings = Settings(**known)
@@ -75,9 +75,9 @@ def _like(name: str, value: Any, default: Any) -> Any:
         return value
     try:
         return TypeAdapter(type(default)).validate_python(
-            yaml.safe_load(value) if isinstance(default, list | dict) else value
+            typed(parse(value)) if isinstance(default, list | dict) else value
         )
     except ValidationError as error:
         raise ParityError(f'parameter "{name}": {explain(error)}') from None
-    except yaml.YAMLError:
+    except ParityError:
         raise ParityError(f'parameter "{name}": expected a {type(default).__name__}, written as JSON or YAML') from None

@@ -2,13 +2,12 @@
 
 import hashlib
 from collections.abc import Mapping
-from pathlib import PurePath
+from pathlib import Path, PurePath
 from typing import Any
 
 from nbconvert import HTMLExporter
 
-from parity_lib.privacy import scrub
-from parity_lib.report import TEMPLATES
+from parity_lib.common.privacy import scrub
 
 
 def clean(notebook: Any, parameters: Mapping[str, Any]) -> None:
@@ -44,6 +43,6 @@ def _belongs(output: Any) -> bool:
 def to_html(notebook: Any, verdict: Mapping[str, Any]) -> str:
     title = f"{verdict['verdict']} · {PurePath(verdict.get('notebook', {}).get('name', 'report')).stem}"
     exporter = HTMLExporter(
-        template_name="basic", template_file=str(TEMPLATES / "report.html.j2"), exclude_anchor_links=True
+        template_name="basic", template_file=str(Path(__file__).with_name("report.html.j2")), exclude_anchor_links=True
     )
     return exporter.from_notebook_node(notebook, resources={"metadata": {"name": title}})[0]

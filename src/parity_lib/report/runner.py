@@ -14,12 +14,13 @@ from jupyter_client.kernelspec import KernelSpecManager
 from jupyter_client.manager import AsyncKernelManager
 from nbclient.exceptions import DeadKernelError
 
-from parity_lib.errors import ParityError
-from parity_lib.evidence.storage import TIMINGS_FILE
-from parity_lib.janitor import temporary_folder
-from parity_lib.privacy import foreign, public_name
-from parity_lib.progress import HEADLESS
-from parity_lib.report.cells import refuse_unused
+from parity_lib.common.errors import ParityError
+from parity_lib.common.janitor import temporary_folder
+from parity_lib.common.privacy import foreign, public_name
+from parity_lib.common.progress import HEADLESS
+from parity_lib.core.evidence.storage import TIMINGS_FILE
+from parity_lib.report.cells import refuse_misspelt
+from parity_lib.report.code import fingerprint_cells
 from parity_lib.report.folder import (
     HANDOVER,
     HTML_FILE,
@@ -32,7 +33,7 @@ from parity_lib.report.folder import (
 )
 from parity_lib.report.notebooks import code_cells, declared_parameters, find_notebook, read_notebook, resolve, shipped
 from parity_lib.report.render import clean, to_html
-from parity_lib.report.seal import SEAL, fingerprint_page, fingerprint_source, seal
+from parity_lib.report.seal import SEAL, fingerprint_page, seal
 
 KERNEL = "python3"
 
@@ -51,7 +52,7 @@ def run_notebook(name: str, parameters: Mapping[str, Any]) -> tuple[dict[str, An
     path = find_notebook(name)
     notebook = read_notebook(path)
     declared = declared_parameters(notebook)
-    refuse_unused(declared, code_cells(notebook))
+    refuse_misspelt(declared, code_cells(notebook))
     settings, injected = resolve({"out": None} | declared, parameters)
     injected.pop("out", None)
     folder = settings.out_folder or Path("outputs", path.stem)
@@ -68,7 +69,7 @@ def run_notebook(name: str, parameters: Mapping[str, Any]) -> tuple[dict[str, An
             file.relative_to(handover).as_posix(): file.read_bytes() for file in handover.rglob("*") if file.is_file()
         }
     clean(executed, injected)
-    source = {"name": name if name in shipped() else public_name(name), "source": fingerprint_source(notebook)}
+    source = {"name": name if name in shipped() else public_name(name), "source": fingerprint_cells(notebook)}
     files[VERDICT_FILE] = verdict_file(json.loads(files[VERDICT_FILE]) | {"notebook": source}, dict.fromkeys(RENDERED))
     verdict = json.loads(files[VERDICT_FILE])
     files[HTML_FILE] = to_html(executed, verdict).encode()

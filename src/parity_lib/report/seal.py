@@ -4,8 +4,8 @@ import hashlib
 from collections.abc import Mapping
 from typing import Any
 
-from parity_lib.documents import DIGEST
-from parity_lib.fingerprints import fingerprint_value
+from parity_lib.common.documents import DIGEST
+from parity_lib.common.fingerprints import fingerprint_value
 
 SEAL = "parity"
 """The key in the notebook's metadata."""

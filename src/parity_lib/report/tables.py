@@ -4,14 +4,13 @@ from typing import Any
 
 import pandas as pd
 
-from parity_lib.checks.drafts import speculates
-from parity_lib.checks.result import Result
-from parity_lib.checks.verdicts import count
-from parity_lib.evidence.records import Side
-from parity_lib.report.pages import MOST_ROWS, Table
-from parity_lib.settings import CACHING, DRAFTING, SAMPLING
+from parity_lib.common.wording import count
+from parity_lib.core.checks.result import Result
+from parity_lib.core.evidence.records import Provenance
+from parity_lib.core.plugins import plugins
+from parity_lib.core.settings import parameters_of
+from parity_lib.display.pages import MOST_ROWS, SHOWN_DIGITS, Table
 
-SHOWN_DIGITS = 16
 MOST_COLUMNS = 12
 NO_QUESTIONS = "No question was scored."
 
@@ -25,13 +24,13 @@ def flips(result: Result) -> Table:
 
 
 def forks(result: Result, most_rows: int | None = MOST_ROWS) -> Table:
-    tokens = sum(len(rung.positions[mode]) for rung in result.rungs for mode in rung.forks)
+    tokens = sum(len(comparison.positions[pass_id]) for comparison in result.analyses for pass_id in comparison.forks)
     nothing = f"Each of the {count(tokens, 'generated token')} is the reference's first choice."
     found = result.forks()
     if len(found):  # side by side, all the columns would push the verdict off the page
         found["where"] = found["path"] + " (" + found["precision"] + "): " + found["case"] + ", step "
         found["where"] += found["step"].astype(str)
-        found["text"] = found["after"] + "⟦" + found["candidate"] + "⟧" + found["then"]
+        found["text"] = found["after"] + "«" + found["candidate"] + "»" + found["then"]
         found = found.filter(["verdict", "gap", "floor", "tie up to", "where", "text", "reference", "from"])
     return Table(found, nothing if tokens else "Nothing was decoded.", most_rows)
 
@@ -50,22 +49,16 @@ def provenance(result: Result) -> Table:
 
 
 def parameters(result: Result) -> Table:
-    given = result.evidence.parameters
-    unused = [*(() if given.get("temperature") else SAMPLING), *(() if speculates(result.evidence) else DRAFTING)]
-    if given.get("caching"):
-        unused = [name for name in unused if name not in ("top_k", "top_p")]
-    unused += ["caching"] if given.get("caching") else CACHING
-    shown = {
-        name: str(value)
-        for name, value in result.evidence.parameters.items()
-        if name not in ("candidate", "reference", "model", "speculative", *unused)
-    }
+    """But for those of techniques that were not asked for."""
+    settings, hidden = result.evidence.settings, {"candidate", "reference", "model"}
+    hidden |= {name for each in plugins() if each.recorded and not settings.sets(each) for name in parameters_of(each)}
+    shown = {name: str(value) for name, value in result.evidence.parameters.items() if name not in hidden}
     if len(shown) > MOST_COLUMNS:
         return Table(pd.DataFrame([{"parameters": ", ".join(f"{name} = {value}" for name, value in shown.items())}]))
     return Table(pd.DataFrame([shown]))
 
 
-def describe_side(side: Side) -> dict[str, Any]:
+def describe_side(side: Provenance) -> dict[str, Any]:
     # A function may load or edit other weights than those of the checkpoint that it is handed.
     fingerprints = {
         f"{'checkpoint' if name == 'weights' else name} fingerprint": digest[:SHOWN_DIGITS]
@@ -73,4 +66,4 @@ def describe_side(side: Side) -> dict[str, Any]:
     }
     versions = ", ".join(f"{name} {version}" for name, version in side.environment.items())
     described = {"engine": side.engine, "model": side.model, "device": side.device, "versions": versions}
-    return described | fingerprints | side.speculation
+    return described | fingerprints | side.details

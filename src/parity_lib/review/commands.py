@@ -40,11 +40,12 @@ def add_commands(commands: Any) -> None:
 
 
 def _verify(options: argparse.Namespace) -> int:
+    from parity_lib.common.errors import refuse_unknown
+    from parity_lib.core.settings import all_parameters
     from parity_lib.review.verify import reports_in, verify
-    from parity_lib.settings import Settings, refuse_unknown
 
     where = dict(options.where)
-    refuse_unknown(where, {**Settings.model_fields, "notebook": None})
+    refuse_unknown(where, {**all_parameters(), "notebook": None})
     states = set()
     for folder in [report for given in options.folders for report in reports_in(given)]:
         print(repr(found := verify(folder, **where)), flush=True)
@@ -61,9 +62,9 @@ def _diff(options: argparse.Namespace) -> int:
 
 
 def _csv(options: argparse.Namespace) -> int:
-    from parity_lib.checks.judge import judge
-    from parity_lib.evidence.storage import load_evidence
-    from parity_lib.report.spreadsheets import to_csv
+    from parity_lib.core.checks.judge import judge
+    from parity_lib.core.evidence.storage import load_evidence
+    from parity_lib.display.spreadsheets import to_csv
 
     result = judge(load_evidence(options.folder))
     print(to_csv(getattr(result, "to_frame" if options.table == "checks" else options.table)()), end="")

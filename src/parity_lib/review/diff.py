@@ -5,13 +5,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from parity_lib.checks.judge import judge
-from parity_lib.checks.result import Result
-from parity_lib.checks.verdicts import SEVERITY, figure
-from parity_lib.errors import ParityError
-from parity_lib.evidence.storage import load_evidence
+from parity_lib.common.errors import ParityError
+from parity_lib.common.wording import figure
+from parity_lib.core.checks.judge import judge
+from parity_lib.core.checks.latency import latency_table
+from parity_lib.core.checks.result import Result
+from parity_lib.core.evidence.storage import load_evidence
+from parity_lib.core.verdicts import SEVERITY
+from parity_lib.display.markdown import markdown_table
 from parity_lib.report.folder import VERDICT_FILE
-from parity_lib.report.markdown import markdown_table
 from parity_lib.report.tables import describe_side
 
 ABSENT = "–"
@@ -107,7 +109,7 @@ def _case_ratios(result: Result) -> dict[str, dict[str, float]]:
     if (slices := result.slices()).empty:
         return {}
     cases = slices[(slices["facet"] == "case") & slices["metric"].isin(["logits", "logprob"])]
-    cases = cases.assign(case=cases["slice"].str.removeprefix("in "))
+    cases = cases.assign(case=cases["key"].map('case "{}"'.format))
     return {name: part.groupby("case")["ratio"].max().to_dict() for name, part in cases.groupby("precision")}
 
 
@@ -121,9 +123,15 @@ def _latency(old: Result, new: Result) -> Iterator[Change]:
 
 
 def _ratios(result: Result) -> dict[str, Any]:
-    tables = (result.latency(), result.latency(kernels=True))
-    times = {f"time to {row.work}": row for table in tables for row in table.itertuples()}
-    return times | {f"speed-up at depth {row.depth}": row for row in result.speed_ups().itertuples()}
+    """Each timing, by its work and whatever single values a technique has marked it with."""
+    timings = result.evidence.timings
+    marks = [
+        "".join(f", {key} {value}" for key, value in each.slots.items() if value and not isinstance(value, list | bool))
+        for each in timings
+    ]
+    return {
+        f"time to {row.work}{mark}": row for row, mark in zip(latency_table(timings).itertuples(), marks, strict=True)
+    }
 
 
 def _interval(row: Any) -> str:

@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from parity_lib.evidence.storage import TIMINGS_FILE
+from parity_lib.core.evidence.storage import TIMINGS_FILE
 from parity_lib.report.folder import NOTEBOOK_FILE, VERDICT_FILE
 from parity_lib.report.seal import SEAL, fingerprint_page, seal
 

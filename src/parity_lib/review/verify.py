@@ -10,20 +10,20 @@ from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
-from parity_lib.checks.judge import judge
-from parity_lib.checks.result import VERDICT_FORMAT, Result
-from parity_lib.checks.verdicts import RULES
-from parity_lib.documents import read_bytes, read_json, read_record
-from parity_lib.errors import ParityError
-from parity_lib.evidence.storage import MOST_ARRAY_BYTES, TIMINGS_FILE, load_evidence
-from parity_lib.report.folder import HTML_FILE, NOTEBOOK_FILE, OWN_FILES, VERDICT_FILE, derived_files
+from parity_lib.common.documents import read_bytes, read_json, read_record
+from parity_lib.common.errors import ParityError
+from parity_lib.common.steps import apart
+from parity_lib.core.checks.judge import judge
+from parity_lib.core.checks.result import VERDICT_FORMAT, Result
+from parity_lib.core.checks.technique import techniques
+from parity_lib.core.evidence.storage import MOST_ARRAY_BYTES, TIMINGS_FILE, load_evidence
+from parity_lib.core.thresholds import current_thresholds
+from parity_lib.core.verdicts import RULES, Check
+from parity_lib.report.folder import HTML_FILE, NOTEBOOK_FILE, VERDICT_FILE, derived_files, own_files
 from parity_lib.report.notebooks import read_notebook
 from parity_lib.report.seal import SEAL
+from parity_lib.report.sources import code_of, sources
 from parity_lib.review.rendered import broken_seal, has_banner, is_page_of, shows_verdict
-from parity_lib.review.scoreboard import contradictions, unrecomputed
-from parity_lib.review.sources import code_of, sources
-from parity_lib.steps import apart
-from parity_lib.thresholds import Thresholds
 
 FIGURE = re.compile(r"(?<![A-Za-z\d])\d[\d,]*(?:\.\d+)?(?:e[+-]?\d+)?")
 LONGEST_QUOTE = 200
@@ -39,10 +39,16 @@ class Verification:
     """It is as an earlier version wrote it, and this version reaches another verdict on its evidence."""
     stale: list[str] = field(default_factory=list)
     """What the report was made from, and has changed since."""
-    unchecked: list[str] = field(default_factory=list)
+    absent: list[str] = field(default_factory=list)
     """What it was made from, and is not on this machine."""
+    recorded: list[str] = field(default_factory=list)
+    """The outcomes that cannot be recomputed here, and are taken as they were recorded."""
     remarks: list[str] = field(default_factory=list)
     """On what it does not vouch for."""
+
+    @property
+    def unchecked(self) -> list[str]:
+        return self.absent + self.recorded
 
     @property
     def state(self) -> str:
@@ -94,16 +100,23 @@ def _examine(found: Verification, where: Mapping[str, Any] | None, page: bool) -
     found.damaged += _changed_files(folder, saved["files"])
     if found.damaged:
         return
-    result = judge(load_evidence(folder))
+    evidence, known = load_evidence(folder), {"", *(technique.name for technique in techniques())}
+    # The checks of a technique that is not installed stand in as a notebook's own do.
+    foreign = [Check(**check) for check in saved["checks"] if check.get("source", "") not in known]
+    evidence.own_checks = [*(check for check in foreign if check not in evidence.own_checks), *evidence.own_checks]
+    result = judge(evidence)
+    found.recorded += [
+        f'the check "{each.name}" ({each.verdict}), whose code is not here' for each in evidence.own_checks
+    ]
     code = code_of(saved)
     made_from = [] if where is None else [code, *sources(saved, result.evidence, where)]
-    found.stale += [f"{each.what} has changed" for each in made_from if each.now not in (None, each.then)]
-    found.unchecked += [f"{each.what} is not on this machine" for each in made_from if each.now is None]
+    found.stale += [each.change for each in made_from if each.change]
+    found.absent += [f"{each.what} is not on this machine" for each in made_from if each.now is None]
 
     same_code = code.now == code.then
     older_rules = not same_code and saved["sources"].get("rules", 1) < RULES
     # Another version of parity may choose other words. Under the same rules it may not reach other verdicts or figures.
-    disagreements = [*_disagreements(saved, result.to_dict(), words=same_code)]
+    disagreements = [*_disagreements(saved, result.to_dict(), words=same_code, whole=not foreign)]
     disagreements += _wrong_exports(folder, saved["files"], result)
     if not older_rules:
         hint = "" if same_code else "; if that is because parity has changed, run the report again"
@@ -112,12 +125,13 @@ def _examine(found: Verification, where: Mapping[str, Any] | None, page: bool) -
         found.overturned.append(f'it says "{saved["verdict"]}", and by the rules of this version it is {result!r}')
     else:
         found.stale += disagreements
-    if board := result.evidence.scoreboard:
-        found.damaged += contradictions(board, result.evidence.thresholds)
-        found.remarks += unrecomputed(board, result.evidence.thresholds)
-    if other := [name for name, value in result.evidence.thresholds if value != getattr(Thresholds(), name)]:
+    for audit in (technique.audit(evidence) for technique in techniques()):
+        found.damaged += audit.contradictions
+        found.recorded += audit.unchecked
+    current = dict(current_thresholds())
+    if other := [name for name, value in result.evidence.thresholds if value != current.get(name, value)]:
         # The evidence brings its own thresholds, and wider ones would pass anything.
-        usual = judge(result.evidence.model_copy(update={"thresholds": Thresholds()}))
+        usual = judge(result.evidence.model_copy(update={"thresholds": current_thresholds()}))
         problem = f"its thresholds ({', '.join(other)}) are not this version's, by which it is {usual.verdict}"
         (found.damaged if result.passed and not usual.passed else found.stale).append(problem)
     if not found.damaged:
@@ -152,7 +166,7 @@ def _changed_files(folder: Path, listed: Mapping[str, str | None]) -> Iterator[s
     for name in {"evidence/evidence.json", "evidence/arrays.safetensors"} - {name for name in listed if listed[name]}:
         yield f"{VERDICT_FILE} gives no digest of {name}"
     for name, digest in listed.items():
-        if name not in OWN_FILES[VERDICT_FILE]:
+        if name not in own_files(VERDICT_FILE):
             yield f'{VERDICT_FILE} lists "{name}", which is no file of a report'
         elif name != HTML_FILE and not (folder / name).is_file():
             yield f"{name} is missing"
@@ -163,11 +177,16 @@ def _changed_files(folder: Path, listed: Mapping[str, str | None]) -> Iterator[s
                 yield f"{name} has changed, or belongs to another run"
 
 
-def _disagreements(saved: Mapping[str, Any], computed: Mapping[str, Any], words: bool) -> Iterator[str]:
+def _disagreements(saved: Mapping[str, Any], computed: Mapping[str, Any], words: bool, whole: bool) -> Iterator[str]:
+    """Unless all of the checks' code is here, only the verdicts are compared."""
+
     def outcomes(verdict: Mapping[str, Any]) -> list[str]:
-        return [verdict["verdict"], *(f"{check['name']}: {check['verdict']}" for check in verdict["checks"])]
+        each = [f"{check['name']}: {check['verdict']}" for check in verdict["checks"]]
+        return [verdict["verdict"], *(each if whole else sorted(each))]
 
     def texts(verdict: Mapping[str, Any]) -> list[str]:
+        if not whole:
+            return []
         reasons = (check["reason"] for check in verdict["checks"])
         return [verdict["sentence"], *reasons, *verdict["causes"], *(verdict["notes"] if words else [])]
 

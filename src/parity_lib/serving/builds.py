@@ -4,8 +4,8 @@ import platform
 from importlib import metadata
 from pathlib import Path
 
-from parity_lib.digests import digest_files
-from parity_lib.fingerprints import environment, fingerprint_value
+from parity_lib.common.digests import digest_files
+from parity_lib.common.fingerprints import environment, fingerprint_value
 from parity_lib.serving.runtimes import find_program
 
 LIBRARIES = {"torch": ("torch",), "mlx": ("mlx", "mlx-lm")}

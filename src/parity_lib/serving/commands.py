@@ -4,14 +4,14 @@ import argparse
 from pathlib import Path
 from typing import Any
 
-RUNTIMES = ("vllm", "llama.cpp", "mlx", "tenstorrent")
+from parity_lib.common.defaults import SERVED_RUNTIMES
 
 
 def add_commands(commands: Any) -> None:
     serve = commands.add_parser("serve", help="start a server, if its checkpoint has a proof", allow_abbrev=False)
     add = serve.add_argument
     add("--checkpoint", type=Path, required=True, metavar="DIR", help="a folder with a manifest and a proof")
-    add("--runtime", choices=RUNTIMES, help="default: the one that the proof is for")
+    add("--runtime", choices=SERVED_RUNTIMES, help="default: the one that the proof is for")
     add("--mtp", choices=("on", "off"), help="draft with the MTP head (default: on for tenstorrent, otherwise off)")
     add("--dtype", help="refuse unless the proof is for this precision")
     add("--host", default="127.0.0.1", help="the address to listen on (default: %(default)s)")
@@ -27,7 +27,9 @@ def add_commands(commands: Any) -> None:
 
     bind = commands.add_parser("bind", help="pin the files of a checkpoint that other tooling has proven")
     bind.add_argument("folder", type=Path, metavar="DIR", help="a folder whose manifest has no digests")
-    bind.add_argument("--runtime", choices=RUNTIMES, help="that of a proof which names none (default: tenstorrent)")
+    bind.add_argument(
+        "--runtime", choices=SERVED_RUNTIMES, help="that of a proof which names none (default: tenstorrent)"
+    )
     bind.set_defaults(command=_bind)
 
 

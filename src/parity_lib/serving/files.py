@@ -6,9 +6,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
-from parity_lib.digests import Stamp, digest_files, stamp
-from parity_lib.documents import read_json
-from parity_lib.errors import ParityError
+from parity_lib.common.digests import Stamp, digest_files, stamp
+from parity_lib.common.documents import read_json
+from parity_lib.common.errors import ParityError
+from parity_lib.common.folders import staged
 
 MANIFEST, BINDING = "native_manifest.json", "native_binding.json"
 PROOFS = {False: "equivalence.json", True: "equivalence-mtp.json"}
@@ -126,10 +127,5 @@ def _targets(folder: Path, name: str) -> set[str]:
 
 def write_record(folder: Path, name: str, data: bytes) -> None:
     """Whole or not at all."""
-    partial = folder / PARTIAL
-    partial.unlink(missing_ok=True)
-    with partial.open("xb") as file:
-        file.write(data)
-        file.flush()
-        os.fsync(file.fileno())
-    partial.replace(folder / name)
+    with staged(folder / PARTIAL, [(name, [data])]) as stage:
+        (stage / name).replace(folder / name)

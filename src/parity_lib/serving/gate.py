@@ -4,8 +4,8 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
-from parity_lib.digests import forget_digests
-from parity_lib.errors import ParityError
+from parity_lib.common.digests import forget_digests
+from parity_lib.common.errors import ParityError
 from parity_lib.serving import variables
 from parity_lib.serving.files import BINDING, MANIFEST, PROOFS, Pins, differences, require_self_contained, write_record
 from parity_lib.serving.records import TENSTORRENT, Binding, Manifest, Proof

@@ -8,8 +8,8 @@ from typing import Any, ClassVar, Self
 
 from pydantic import BaseModel, ConfigDict, PrivateAttr, ValidationError
 
-from parity_lib.documents import parse_json, read_bytes
-from parity_lib.errors import ParityError, explain
+from parity_lib.common.documents import parse_json, read_bytes
+from parity_lib.common.errors import ParityError, explain
 from parity_lib.serving.files import refuse_escape
 
 MOST_BYTES = 32 * 2**20

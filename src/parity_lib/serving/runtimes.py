@@ -2,22 +2,18 @@
 
 import json
 import shutil
-import subprocess
 import sys
-import tempfile
-import time
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
-from parity_lib.engines.spec import require_extra
-from parity_lib.errors import ParityError
-from parity_lib.fingerprints import PACKAGE
-from parity_lib.precision import Precision
-from parity_lib.privacy import foreign
-from parity_lib.processes import LOOPBACK, claim_port, running, status_of
+from parity_lib.common.errors import ParityError
+from parity_lib.common.fingerprints import PACKAGE
+from parity_lib.common.precision import Precision
+from parity_lib.common.processes import LOOPBACK, claim_port, started, status_of
+from parity_lib.core.plugins import engines
 from parity_lib.serving import variables
 
 PROGRAMS = {"vllm": "vllm", "llama.cpp": "llama-server"}
@@ -25,6 +21,8 @@ MTP_CONFIG = json.dumps({"method": "mtp", "num_speculative_tokens": 1}, separato
 ONE_MACHINE = {"VLLM_HOST_IP": LOOPBACK, "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
 """vLLM's workers would otherwise listen on the machine's public address."""
 START_SECONDS, POLL_SECONDS = 900, 0.1
+AWAY = "/"
+"""Where a server is started. From the working directory, llama.cpp would load a backend."""
 
 
 @dataclass(frozen=True)
@@ -82,7 +80,7 @@ def _llama_cpp(launch: Launch) -> list[str]:
 def _mlx(launch: Launch) -> list[str]:
     if launch.mtp:
         raise ParityError("mlx-lm drops the MTP head when it loads a model, so it cannot run with MTP on")
-    command = [sys.executable, "-P", "-m", "parity_lib.engines.mlx_lm_server", "--model", str(launch.model)]
+    command = [sys.executable, "-P", "-m", "parity_lib.engines.mlx.server", "--model", str(launch.model)]
     command += ["--dtype", launch.dtype, f"--name={launch.name}", *["--cpu"] * launch.on_cpu]
     command += ["--max-model-len", str(launch.context)] if launch.context else []
     return command + ["--trust-remote-code"] * launch.trust_remote_code
@@ -100,16 +98,9 @@ def _program(runtime: str) -> str:
 
 def require_runtime(runtime: str) -> None:
     if runtime not in PROGRAMS:
-        require_extra(runtime)
+        engines()[runtime].require()
     elif find_program(runtime) is None:
         raise ParityError(f"{PROGRAMS[runtime]} is not on PATH; install {runtime}, or add its folder to PATH")
-
-
-def start(
-    command: Sequence[str], environment: Mapping[str, str], log: IO[bytes] | None = None
-) -> AbstractContextManager[subprocess.Popen[bytes]]:
-    """Away from the working directory, from which llama.cpp would load a backend."""
-    return running(command, env=environment, cwd="/", stdout=log, stderr=log)
 
 
 def is_ready(url: str) -> bool:
@@ -132,20 +123,6 @@ def temporary_server(
     require_runtime(runtime)
     options.setdefault("tuning", variables.tuning(runtime))
     launch = Launch(runtime, Path(model).expanduser().absolute(), dtype, claim_port(LOOPBACK), **options)
-    deadline = time.monotonic() + timeout
-    with tempfile.TemporaryFile() as log, start([*launch.command(), *extra], launch.environment(), log) as process:
-        while not is_ready(launch.url):
-            if process.poll() is not None:
-                raise ParityError(f"{runtime} exited with status {process.returncode} as it started: {_complaint(log)}")
-            if time.monotonic() > deadline:
-                raise ParityError(f"{runtime} was not ready after {timeout:.0f} s: {_complaint(log)}")
-            time.sleep(POLL_SECONDS)
+    command, environment = [*launch.command(), *extra], launch.environment()
+    with started(runtime, command, lambda: is_ready(launch.url), timeout, env=environment, cwd=AWAY):
         yield launch.url
-
-
-def _complaint(log: IO[bytes]) -> str:
-    """The first and the last line that speak of an error: one is the cause, and the other may only echo it."""
-    log.seek(0)
-    lines = [" ".join(line.split()) for line in log.read().decode(errors="replace").splitlines() if line.strip()]
-    errors = [line for line in lines if "error:" in line.lower() or "error loading" in line] or lines[-1:]
-    return foreign(" … ".join(dict.fromkeys(line[-300:] for line in errors[:1] + errors[-1:]))) or "it printed nothing"

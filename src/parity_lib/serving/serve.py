@@ -11,19 +11,19 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
-from parity_lib.digests import stamp
-from parity_lib.errors import ParityError
-from parity_lib.fingerprints import fingerprint_file
-from parity_lib.precision import PRECISIONS
-from parity_lib.processes import claim_port
+from parity_lib.common.defaults import SERVED_RUNTIMES
+from parity_lib.common.digests import stamp
+from parity_lib.common.errors import ParityError
+from parity_lib.common.fingerprints import fingerprint_file
+from parity_lib.common.precision import PRECISIONS
+from parity_lib.common.processes import claim_port, running
 from parity_lib.serving import tenstorrent, variables
 from parity_lib.serving.builds import installed_build
-from parity_lib.serving.commands import RUNTIMES
 from parity_lib.serving.devices import SPELLINGS, device_kind
 from parity_lib.serving.files import Pins, is_weights
 from parity_lib.serving.gate import PROVE, Claim, read_claim, verify_files
 from parity_lib.serving.records import TENSTORRENT
-from parity_lib.serving.runtimes import Launch, is_ready, require_runtime, start
+from parity_lib.serving.runtimes import AWAY, Launch, is_ready, require_runtime
 
 SHORTEST_CONTEXT = 128
 WATCH_SECONDS = 0.25
@@ -34,7 +34,7 @@ def serve(options: argparse.Namespace) -> int:
     cache = options.cache_root and options.cache_root.expanduser().resolve()
     _check_options(options, folder, cache)
     claim = read_claim(folder, options.runtime, None if options.mtp is None else options.mtp == "on")
-    if claim.runtime not in RUNTIMES:
+    if claim.runtime not in SERVED_RUNTIMES:
         raise ParityError(
             f'the proof of "{folder}" is for the runtime {claim.runtime!r}, which parity does not serve with; '
             f"{PROVE} -p candidate vllm, llama.cpp or mlx"
@@ -129,7 +129,7 @@ def _here(claim: Claim, options: argparse.Namespace, cache: Path | None) -> int:
         _say(f"mlx_lm.server asks for no key, whatever {keys[0]} says")
     claim_port(launch.host, launch.port)
     signal.signal(signal.SIGHUP, signal.getsignal(signal.SIGHUP) or signal.default_int_handler)
-    with suppress(KeyboardInterrupt), start(launch.command(), environment) as process:
+    with suppress(KeyboardInterrupt), running(launch.command(), env=environment, cwd=AWAY) as process:
         _watch(process, launch, pins)
     return 0
 

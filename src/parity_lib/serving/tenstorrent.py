@@ -3,8 +3,8 @@
 import json
 from pathlib import Path
 
-from parity_lib.errors import ParityError
-from parity_lib.fingerprints import fingerprint_value
+from parity_lib.common.errors import ParityError
+from parity_lib.common.fingerprints import fingerprint_value
 from parity_lib.serving.gate import Claim
 from parity_lib.serving.records import WITH_MTP
 from parity_lib.serving.runtimes import MTP_CONFIG

@@ -4,8 +4,8 @@ import os
 import re
 from collections.abc import Mapping
 
-from parity_lib.errors import ParityError
-from parity_lib.privacy import SECRET_NAME
+from parity_lib.common.errors import ParityError
+from parity_lib.common.privacy import SECRET_NAME
 
 MTP_MODE = "QWEN36_MTP"
 """Where a proof states its MTP mode, as "1" or "0"."""

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from parity_lib.errors import ParityError, needs_extra
-from parity_lib.privacy import foreign
+from parity_lib.common.errors import ParityError, needs_extra
+from parity_lib.common.privacy import foreign
 from parity_lib.suite.local import failed, make_way, say
 from parity_lib.suite.outcome import Outcome
 from parity_lib.suite.parcels import deliver, pack

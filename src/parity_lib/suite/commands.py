@@ -7,7 +7,8 @@ import sys
 from pathlib import Path
 from typing import Any
 
-COULD_NOT_RUN = 2
+from parity_lib.common.errors import COULD_NOT_RUN
+
 SUFFIXES = (".yml", ".yaml")
 OUTPUTS = Path("outputs")
 SECONDS_TO_WAIT = 30.0
@@ -47,8 +48,8 @@ def add_commands(commands: Any) -> None:
 
 
 def run_plan(options: argparse.Namespace) -> int:
-    from parity_lib.errors import ParityError
-    from parity_lib.janitor import temporary_folder
+    from parity_lib.common.errors import ParityError
+    from parity_lib.common.janitor import temporary_folder
     from parity_lib.suite.outcome import tally, worst_status
     from parity_lib.suite.plan import choose, load_plan
 
@@ -114,7 +115,7 @@ def _index(options: argparse.Namespace) -> int:
 
 
 def _summary(options: argparse.Namespace) -> int:
-    from parity_lib.errors import ParityError
+    from parity_lib.common.errors import ParityError
     from parity_lib.suite.index import survey
     from parity_lib.suite.outcome import worst_status
     from parity_lib.suite.summary import summarize

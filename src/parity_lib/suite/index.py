@@ -6,12 +6,12 @@ from urllib.parse import quote
 
 import jinja2
 
-from parity_lib.documents import DIGEST
-from parity_lib.errors import ParityError
-from parity_lib.privacy import scrub
-from parity_lib.report import TEMPLATES
+from parity_lib.common.documents import DIGEST
+from parity_lib.common.errors import ParityError
+from parity_lib.common.privacy import scrub
+from parity_lib.display.markdown import markdown_text
+from parity_lib.display.pages import TEMPLATES
 from parity_lib.report.folder import NOTEBOOK_FILE, VERDICT_FILE
-from parity_lib.report.markdown import markdown_text
 from parity_lib.report.notebooks import read_notebook
 from parity_lib.report.render import to_html
 from parity_lib.review.verify import reports_in, verify

@@ -6,8 +6,8 @@ from collections.abc import Iterator, Sequence
 from itertools import chain
 from pathlib import Path
 
-from parity_lib.errors import ParityError
-from parity_lib.privacy import foreign
+from parity_lib.common.errors import ParityError
+from parity_lib.common.privacy import foreign
 from parity_lib.report.folder import HTML_FILE, RENDERED, claim
 from parity_lib.report.runner import run_notebook
 from parity_lib.suite.index import report_page

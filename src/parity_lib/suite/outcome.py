@@ -5,8 +5,8 @@ from typing import Any, Self
 
 from pydantic import BaseModel
 
-from parity_lib.checks.verdicts import EXIT_CODES, Verdict
-from parity_lib.suite.commands import COULD_NOT_RUN
+from parity_lib.common.errors import COULD_NOT_RUN
+from parity_lib.core.verdicts import EXIT_CODES, Verdict
 
 PASSED, DIFFERENT, INCONCLUSIVE = (EXIT_CODES[name] for name in ("equivalent", "different", "inconclusive"))
 BEST_TO_WORST = (PASSED, INCONCLUSIVE, DIFFERENT, COULD_NOT_RUN)

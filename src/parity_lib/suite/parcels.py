@@ -5,22 +5,23 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from parity_lib.errors import ParityError
-from parity_lib.fingerprints import fingerprint_code, fingerprint_files
-from parity_lib.report.folder import OWN_FILES, VERDICT_FILE, publish
+from parity_lib.common.errors import ParityError
+from parity_lib.common.fingerprints import fingerprint_code, fingerprint_files
+from parity_lib.report.dependencies import MODULE, files_of, fingerprint_path
+from parity_lib.report.folder import VERDICT_FILE, own_files, publish
 from parity_lib.report.notebooks import shipped
-from parity_lib.suite.inputs import MODULE, files_of, find_inputs, fingerprint_path
+from parity_lib.suite.inputs import find_inputs
 from parity_lib.suite.plan import Entry
 from parity_lib.suite.stamp import STAMP_FILE
 
 MOST_BYTES = 256 * 2**20
 BUILT = "build"
 """The folder for what `prepare` makes. A worker makes its own."""
-REPORT_FILES = (*OWN_FILES[VERDICT_FILE], VERDICT_FILE)
+REPORT_FILES = (*own_files(VERDICT_FILE), VERDICT_FILE)
 
 
 @dataclass
-class Parcel:
+class JobBundle:
     entry: Entry
     force: bool
     code: str
@@ -33,7 +34,7 @@ class Parcel:
     """The last report. Only the worker can tell whether it is up to date there."""
 
 
-def pack(entry: Entry, folder: Path, force: bool) -> Parcel:
+def pack(entry: Entry, folder: Path, force: bool) -> JobBundle:
     ready = entry.model_copy(update={"needs": [need for need in entry.needs if not _is_built(entry, need)]})
     sent: list[Path] = []
     expected = {}
@@ -54,14 +55,14 @@ def pack(entry: Entry, folder: Path, force: bool) -> Parcel:
                 )
     files = {file.as_posix(): file.read_bytes() for file in sent}
     executable = [name for name in files if os.access(name, os.X_OK)]
-    return Parcel(entry, force, fingerprint_parity(), files, executable, expected, report_files(folder))
+    return JobBundle(entry, force, fingerprint_parity(), files, executable, expected, report_files(folder))
 
 
 def _is_built(entry: Entry, path: str) -> bool:
     return bool(entry.prepare) and Path(path).parts[:1] == (BUILT,)
 
 
-def unpack(parcel: Parcel, folder: Path) -> None:
+def unpack(parcel: JobBundle, folder: Path) -> None:
     """On the worker: the inputs go into the working directory, and the last report into `folder`."""
     if parcel.code != fingerprint_parity():
         raise ParityError("the worker has another version of parity; install this one there")

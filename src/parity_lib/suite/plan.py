@@ -12,11 +12,10 @@ from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
-from parity_lib.checks.verdicts import Verdict
-from parity_lib.errors import ParityError, explain, suggest
+from parity_lib.common.errors import ParityError, explain, refuse_unknown, suggest
+from parity_lib.common.strict_yaml import as_parameter, parse
+from parity_lib.core.verdicts import Verdict
 from parity_lib.report.notebooks import declared_parameters, find_notebook, read_notebook, resolve
-from parity_lib.settings import refuse_unknown
-from parity_lib.strict_yaml import as_parameter, parse
 from parity_lib.suite.programs import PORT
 from parity_lib.suite.schema import NO_OUT, Plan, Run
 from parity_lib.workloads.files import read_text

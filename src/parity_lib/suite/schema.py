@@ -5,9 +5,9 @@ from typing import Annotated, Any, Self
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, field_validator, model_validator
 
-from parity_lib.checks.verdicts import SEVERITY, Verdict
-from parity_lib.errors import suggest
-from parity_lib.privacy import foreign
+from parity_lib.common.errors import suggest
+from parity_lib.common.privacy import foreign
+from parity_lib.core.verdicts import SEVERITY, Verdict
 from parity_lib.suite.programs import PORT
 
 FORMAT = "parity-reports/1"

@@ -9,20 +9,22 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ValidationError
 
-from parity_lib.checks.result import VERDICT_FORMAT
-from parity_lib.checks.verdicts import Verdict
-from parity_lib.documents import DIGEST, read_json, read_record
-from parity_lib.engines.checkpoint import find_checkpoint
-from parity_lib.engines.spec import RUNTIMES
-from parity_lib.errors import ParityError
-from parity_lib.fingerprints import environment, fingerprint_value
-from parity_lib.privacy import public_name
-from parity_lib.report.folder import OWN_FILES, VERDICT_FILE, locked
-from parity_lib.review.sources import CHECKPOINTS
+from parity_lib.common.documents import DIGEST, read_json, read_record
+from parity_lib.common.errors import ParityError
+from parity_lib.common.fingerprints import environment, fingerprint_value
+from parity_lib.common.folders import publishing_lock
+from parity_lib.common.privacy import public_name
+from parity_lib.core.checks.result import VERDICT_FORMAT
+from parity_lib.core.settings import all_parameters
+from parity_lib.core.verdicts import Verdict
+from parity_lib.report.dependencies import Dependencies, fingerprint_path
+from parity_lib.report.folder import VERDICT_FILE, own_files
+from parity_lib.report.sources import CHECKPOINTS, Source
 from parity_lib.review.verify import verify
-from parity_lib.settings import DRAFTS, Settings
-from parity_lib.suite.inputs import Inputs, fingerprint_path
+from parity_lib.runtime.checkpoint import find_checkpoint
 from parity_lib.suite.plan import Entry
+from parity_lib.techniques.server.parameters import RUNTIMES
+from parity_lib.techniques.speculative.parameters import DRAFTS
 
 STAMP_FILE = "parity-entry.json"
 ADDRESS = re.compile(r"https?://", re.IGNORECASE)
@@ -47,7 +49,7 @@ class Stamp(BaseModel):
         (folder / STAMP_FILE).write_text(f"{stamp.model_dump_json(indent=1)}\n", encoding="utf-8")
 
 
-def take_stamp(entry: Entry, parameters: Mapping[str, Any], inputs: Inputs) -> Stamp:
+def take_stamp(entry: Entry, parameters: Mapping[str, Any], inputs: Dependencies) -> Stamp:
     """Taken before the run, so that an edit during it shows next time."""
     typed = json.dumps(parameters, default=repr)
     return Stamp(
@@ -80,22 +82,24 @@ def reasons_to_run(entry: Entry, parameters: Mapping[str, Any], now: Stamp, fold
     if (then := read_stamp(folder)) is None:
         yield f"its report has no readable {STAMP_FILE}"
         return
-    if then.entry != now.entry:
-        yield "its parameters have changed"
     if now.resource not in (None, then.resource):
         yield f'its report was not made on a worker with "{now.resource}"'
-    for name, _ in sorted(set(then.inputs) ^ set(now.inputs)):
-        yield f'"{name}" has changed'
-    for name in sorted(then.libraries | now.libraries):
-        if (was := then.libraries.get(name, "absent")) != (version := now.libraries.get(name, "absent")):
-            yield f"{name} was {was} and is {version}"
+    yield from filter(None, (source.change for source in _sources(then, now)))
     _fetch_checkpoints(parameters)
-    where = {name: value for name, value in parameters.items() if name in Settings.model_fields and value is not None}
+    where = {name: value for name, value in parameters.items() if name in all_parameters() and value is not None}
     found = verify(folder, page=False, **where, notebook=entry.notebook)
     yield from (f"its report is damaged: {problem}" for problem in found.damaged)
-    yield from found.overturned + found.stale + found.unchecked
+    yield from found.overturned + found.stale + found.absent
     if not found.damaged and read_verdict(folder)[DIGEST] != then.verdict:
         yield "another run has replaced its report"
+
+
+def _sources(then: Stamp, now: Stamp) -> Iterator[Source]:
+    """What the entry adds to the sources of its report."""
+    yield Source("the entry", then.entry, now.entry)
+    for before, after in ((dict(then.inputs), dict(now.inputs)), (then.libraries, now.libraries)):
+        for name in sorted(before | after):
+            yield Source(f'"{name}"', before.get(name, "absent"), after.get(name, "absent"))
 
 
 def _fetch_checkpoints(parameters: Mapping[str, Any]) -> None:
@@ -109,9 +113,9 @@ def _fetch_checkpoints(parameters: Mapping[str, Any]) -> None:
 def clear_wreck(folder: Path) -> None:
     """A verdict.json that is gone, or has a merge's conflict marks, no longer shows which files are parity's."""
     if stamp := read_stamp(folder):
-        with locked(folder):  # halfway through another run's publishing, it is gone too
+        with publishing_lock():  # halfway through another run's publishing, it is gone too
             try:
                 read_json(folder / VERDICT_FILE)
             except ParityError:
-                for name in {VERDICT_FILE, *(name for name in stamp.files if name in OWN_FILES[VERDICT_FILE])}:
+                for name in {VERDICT_FILE, *(name for name in stamp.files if name in own_files(VERDICT_FILE))}:
                     (folder / name).unlink(missing_ok=True)

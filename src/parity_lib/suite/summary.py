@@ -3,11 +3,11 @@
 from collections.abc import Mapping
 from pathlib import Path
 
-from parity_lib.checks.verdicts import count
-from parity_lib.errors import ParityError
-from parity_lib.privacy import scrub
+from parity_lib.common.errors import ParityError
+from parity_lib.common.privacy import scrub
+from parity_lib.common.wording import count
+from parity_lib.display.markdown import markdown_table, markdown_text
 from parity_lib.report.folder import VERDICT_FILE
-from parity_lib.report.markdown import markdown_table, markdown_text
 from parity_lib.review.diff import diff
 from parity_lib.suite.index import finding
 from parity_lib.suite.outcome import BEST_TO_WORST, PASSED, Outcome, tally

@@ -4,9 +4,10 @@ import textwrap
 from typing import Any
 
 from parity_lib.api import check
-from parity_lib.checks.result import Result
-from parity_lib.checks.verdicts import SEVERITY, Verdict, figure, passes
-from parity_lib.errors import ParityError, suggest
+from parity_lib.common.errors import ParityError, suggest
+from parity_lib.common.wording import figure
+from parity_lib.core.checks.result import Result
+from parity_lib.core.verdicts import SEVERITY, Verdict, is_pass
 from parity_lib.suite.outcome import meets
 
 WORST_CASES = 2
@@ -32,7 +33,7 @@ def assert_parity(result: Result | None = None, /, *, expect: Verdict = "equival
 
 
 def _explain(result: Result, expect: Verdict, out: Any) -> str:
-    failing = [each for each in result.checks if not passes(each.verdict)]
+    failing = [each for each in result.checks if not is_pass(each.verdict)]
     shown = failing or [each for each in result.checks if each.verdict != expect]
     sections = {
         "Likely causes": result.causes,

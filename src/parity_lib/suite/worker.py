@@ -9,9 +9,9 @@ import threading
 from contextlib import suppress
 from pathlib import Path
 
-from parity_lib.errors import ParityError
-from parity_lib.janitor import temporary_folder
-from parity_lib.processes import running
+from parity_lib.common.errors import ParityError
+from parity_lib.common.janitor import temporary_folder
+from parity_lib.common.processes import running
 
 SERVE = "import sys; from parity_lib.suite.worker import serve; serve(sys.argv[1])"
 PARCEL, OUTCOME, PROJECT, REPORT = "parcel", "outcome.json", "project", "report"

@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from parity_lib.errors import ParityError, suggest
-from parity_lib.privacy import public_name
+from parity_lib.common.errors import ParityError, suggest
+from parity_lib.common.privacy import public_name
 from parity_lib.workloads.built_in import BUILT_IN, decode_enough
 from parity_lib.workloads.cases import Case, Workload
 from parity_lib.workloads.fields import Remarks

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from parity_lib.strict_yaml import MOST_DEPTH, TOO_DEEP
+from parity_lib.common.strict_yaml import MOST_DEPTH, TOO_DEEP
 
 MOST_BYTES = 64 * 2**20
 

@@ -6,8 +6,8 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any
 
-from parity_lib.strict_yaml import as_text, parse
-from parity_lib.thresholds import Thresholds
+from parity_lib.common.defaults import FEWEST_CASES
+from parity_lib.common.strict_yaml import as_text, parse
 from parity_lib.workloads.cases import Case
 from parity_lib.workloads.files import read_cases
 from parity_lib.workloads.laya_format import laya_fields
@@ -43,7 +43,7 @@ def questions() -> list[Case]:
 
 def presets() -> list[Case]:
     """laya's ready-made questions about every state, and about all of them in one, which fills its context."""
-    from parity_lib.engines.laya_presets import question_sets
+    from parity_lib.workloads.laya_presets import question_sets
 
     states = _question_data()["states"]
     states["inbox"] = "\n".join(states.values())
@@ -75,7 +75,7 @@ def quick() -> list[Case]:
 def decode_enough(cases: list[Case]) -> list[Case]:
     """Long built-in cases skip decoding only to save time. The shortest take it up if `limit` has left too few."""
     skipping = sorted((case for case in cases if case.decode is False), key=lambda case: case.size)
-    needed = skipping[: max(Thresholds().fewest_cases - (len(cases) - len(skipping)), 0)]
+    needed = skipping[: max(FEWEST_CASES - (len(cases) - len(skipping)), 0)]
     return [case.model_copy(update={"decode": True}) if case in needed else case for case in cases]
 
 

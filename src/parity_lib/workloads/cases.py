@@ -16,8 +16,8 @@ from pydantic import (
     model_validator,
 )
 
-from parity_lib.errors import suggest
-from parity_lib.fingerprints import fingerprint_value
+from parity_lib.common.errors import suggest
+from parity_lib.common.fingerprints import fingerprint_value
 
 if TYPE_CHECKING:
     import pandas as pd

@@ -5,8 +5,8 @@ import re
 from dataclasses import dataclass, field
 from typing import Any
 
-from parity_lib.errors import suggest
-from parity_lib.strict_yaml import as_text, typed
+from parity_lib.common.errors import suggest
+from parity_lib.common.strict_yaml import as_text, typed
 from parity_lib.workloads.cases import Case
 
 INPUTS = ("prompt", "messages", "ids", "question")

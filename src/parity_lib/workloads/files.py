@@ -8,8 +8,8 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from parity_lib.errors import ParityError, explain
-from parity_lib.strict_yaml import TOO_DEEP, as_text, parse_all
+from parity_lib.common.errors import ParityError, explain
+from parity_lib.common.strict_yaml import TOO_DEEP, as_text, parse_all
 from parity_lib.workloads.bounds import MOST_BYTES, require_shallow
 from parity_lib.workloads.cases import Case
 from parity_lib.workloads.fields import INPUTS, Remarks, RepeatedKeyError, case_fields, field_name, parse_json

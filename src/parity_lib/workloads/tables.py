@@ -5,7 +5,7 @@ import io
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from parity_lib.errors import ParityError
+from parity_lib.common.errors import ParityError
 from parity_lib.workloads.bounds import MOST_BYTES
 from parity_lib.workloads.cases import Case
 from parity_lib.workloads.fields import INPUTS, Remarks, field_name

@@ -1,1 +1,0 @@
-"""From evidence to a verdict. Everything here is a pure function of the evidence."""

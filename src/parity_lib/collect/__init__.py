@@ -1,1 +1,0 @@
-"""The steps that run engines and gather evidence: tokenize, record, measure, and time."""

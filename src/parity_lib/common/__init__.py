@@ -1,0 +1,1 @@
+"""Plumbing that knows nothing of models: errors, files, processes, fingerprints and wording."""

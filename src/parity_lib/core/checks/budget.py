@@ -1,0 +1,54 @@
+"""What lossy weights cost, against what the user allows."""
+
+from functools import partial
+
+import pandas as pd
+
+from parity_lib.common.wording import figure
+from parity_lib.core.checks.analysis import Analysis
+from parity_lib.core.checks.class_scores import score_objection
+from parity_lib.core.checks.intervals import clustered_ratio
+from parity_lib.core.verdicts import Check
+
+
+def check_budget(analysis: Analysis) -> Check | None:
+    """None where the weights are the reference's. The candidate's logic is judged by the other checks."""
+    comparison, thresholds = analysis.comparison, analysis.thresholds
+    if comparison.weights not in ("candidate", "unknown"):
+        return None
+    check = partial(Check, f"budget ({comparison.precision})", id="budget", precision=comparison.precision)
+    pass_ = comparison.find("forward")
+    if pass_ is None or pass_.error is None:
+        remedy = analysis.reading.for_logits
+        return check("inconclusive", f"the loss cannot be measured from tokens alone; {remedy}")
+
+    loss = pass_.error.kl if pass_.loss is None else pass_.loss
+    rows = pd.DataFrame({"loss": loss.astype(float), "n": 1})[pass_.has_logprobs]
+    cases = rows.groupby(analysis.positions["forward"]["group"]).sum()
+    mean = float(rows["loss"].mean())
+    low, high = clustered_ratio(cases["loss"].to_numpy(), cases["n"].to_numpy(), thresholds.confidence)
+    if not comparison.exact:
+        low, high = low / thresholds.estimated_kl, high * thresholds.estimated_kl
+    rounding = thresholds.ratio[comparison.precision] ** 2 * float(pass_.floor.kl[pass_.has_logprobs].mean())
+    budget = analysis.evidence.settings.budget
+
+    cost = f"its mean KL from the original model is {figure(mean)} nats ({figure(low)} to {figure(high)})"
+    stated = "no budget was stated for its quantized weights" if budget is None else f"the budget is {figure(budget)}"
+    allowed = (budget or 0.0) + rounding
+    if low > allowed:
+        return check("different", f"{cost}, and {stated}")
+    scores = score_objection(analysis, pass_, budget or 0.0)
+    if scores and scores[0] == "different":
+        return check(*scores)
+    if comparison.altered:
+        return check(
+            "inconclusive",
+            f"its {comparison.altered} is further from the original than quantization takes a tensor, and a budget "
+            "does not cover that; if it was rescaled on purpose, give the rescaled checkpoint as model",
+        )
+    if high > allowed or len(cases) < thresholds.fewest_cases:
+        return check("inconclusive", f"{cost}, and {stated}; more cases would narrow it")
+    if scores:
+        return check(*scores)
+    besides = f", besides {figure(rounding)} for rounding" if high > (budget or 0.0) else ""
+    return check("equivalent", f"{cost}, and {stated}{besides}")

@@ -1,0 +1,164 @@
+"""The error as a multiple of the floor, over all positions and in each region where a fault might live alone."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from parity_lib.common.wording import count, figure
+from parity_lib.core.checks.intervals import Slicing
+from parity_lib.core.checks.positions import shown
+from parity_lib.core.evidence.trace import BANDS
+from parity_lib.core.passes import PassSpec
+from parity_lib.core.thresholds import Thresholds
+from parity_lib.core.verdicts import Verdict
+
+METRICS = {
+    "logits": "logit error",
+    "kl": "KL error",
+    "peak": "largest logit error",
+    "logprob": "error of the reported log-probabilities",
+    "options": "error of the options' logits",
+}
+OVERALL = "over all positions"
+ONE_POSITION = "position"
+COLUMNS = ["facet", "key", "slice", "metric", "ratio", "low", "high", "needs", "positions", "cases", "verdict"]
+
+
+@dataclass(frozen=True)
+class Standard:
+    """What the slices of one comparison are held to."""
+
+    limit: float
+    thresholds: Thresholds
+    worst_floors: pd.Series
+    """The largest weighted floor of any position in the comparison, by column."""
+    forgives_one: bool
+    """In 16 bits rounding alone can wreck a position, so the worst one is no proof of a fault."""
+
+
+def worst_floors(tables: list[pd.DataFrame]) -> pd.Series:
+    return pd.concat([table.filter(like="_floor").mul(table["weight"], axis=0) for table in tables]).max()
+
+
+def slice_ratios(table: pd.DataFrame, spec: PassSpec, standard: Standard, prove: bool) -> pd.DataFrame:
+    """A verdict for each slice of a table of positions.
+
+    Any slice can show a difference. If `prove`, each broad one must also show equivalence; a narrow one has too
+    little data for that, and is inconclusive only where its estimate is over the limit. So a slice is `different`
+    at any limit under `low`, and `equivalent` at any limit over `needs`.
+    """
+    table, limit, thresholds = table[~table["excused"] & shown(table)], standard.limit, standard.thresholds
+    metrics = [metric for metric in METRICS if metric in table]
+    if table.empty or not metrics:
+        return pd.DataFrame(columns=COLUMNS)
+    groups, weight = table["group"].to_numpy(), table["weight"].to_numpy()
+    facets = _facets(table, spec)
+    slicings = {facet: Slicing(np.asarray(labels, str), groups) for facet, (_, labels) in facets.items()}
+    keys = {facet: dict(zip(labels, values, strict=True)) for facet, (values, labels) in facets.items()}
+    tests = [(facet, metric) for facet in slicings for metric in metrics]
+    tests += [("all", f"band{band}") for band in range(BANDS) if f"band{band}" in table]
+
+    parts = []
+    for facet, metric in tests:
+        error, floor = table[metric].to_numpy() * weight, table[f"{metric}_floor"].to_numpy() * weight
+        proof = error.copy()
+        if standard.forgives_one:
+            proof[error.argmax()] = min(error.max(), floor[error.argmax()])
+        worst_floor, false_alarm = standard.worst_floors[f"{metric}_floor"], thresholds.false_alarm / len(tests)
+        found = slicings[facet].ratios(error, proof, floor, worst_floor, false_alarm, thresholds)
+        found["key"] = np.array([keys[facet][label] for label in found["slice"]], object)
+        if metric not in METRICS:
+            found["key"] = np.array([int(metric[-1])], object)
+            found["slice"] = np.array([f"in quarter {int(metric[-1]) + 1} of the vocabulary"])
+            facet, metric = "vocabulary", "logits"
+        kept = [found["low"].argmax()] if facet == ONE_POSITION else slice(None)
+        found = {name: values[kept] for name, values in found.items()}
+        parts.append(found | {"facet": np.full(len(found["low"]), facet), "metric": np.full(len(found["low"]), metric)})
+
+    slices = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+    broad = (slices["cases"] >= thresholds.fewest_cases) & (slices["freedom"] >= thresholds.broad_freedom)
+    required = prove & (broad | ((slices["facet"] == "all") & (slices["metric"] == "logits")))
+    wider = slices["facet"] != ONE_POSITION
+    slices["needs"] = np.fmax(np.where(required, slices["high"], np.nan), np.where(wider, slices["lenient"], np.nan))
+    shows = [slices["low"] > limit, slices["needs"] >= limit]
+    slices["verdict"] = np.select(shows, ["different", "inconclusive"], "equivalent")
+    return pd.DataFrame({name: slices[name] for name in COLUMNS})
+
+
+def _facets(table: pd.DataFrame, spec: PassSpec) -> dict[str, tuple[list[Any], list[str]]]:
+    """For each row and facet, its slice's key, which logic reads, and the words for that."""
+
+    def worded(words: str, *columns: str) -> tuple[list[Any], list[str]]:
+        values = [table[column].tolist() for column in columns]
+        return values[0], list(map(words.format, *values))
+
+    starts = list(map(_band_start, table["position"].tolist()))
+    facets: dict[str, tuple[list[Any], list[str]]] = {
+        "all": ([None] * len(table), [OVERALL] * len(table)),
+        "positions": (starts, list(map(_band_words, starts))),
+        "kind": worded("in {} cases", "kind"),
+        "case": worded('in case "{}"', "case"),
+        ONE_POSITION: worded('at position {} of case "{}"', "position", "case"),
+    }
+    if "question" in table:
+        facets["question"] = worded('for the question "{}"', "question")
+    if "request" in table:
+        facets["request"] = worded('for the request "{}"', "request")
+    if spec.kind != "prefill":
+        later = (table["step"] > 0).tolist()
+        facets["step"] = later, [f"{'after' if each else 'at'} the first generated token" for each in later]
+    if "batch_row" in table:
+        facets["batch row"] = worded("in row {} of a batch", "batch_row")
+    return {facet: pair for facet, pair in facets.items() if facet == "all" or len(set(pair[1])) > 1}
+
+
+def _band_start(position: int) -> int:
+    return 0 if position < 16 else 16 if position < 64 else 1 << (position.bit_length() - 1)
+
+
+def _band_words(start: int) -> str:
+    return f"at positions {start} to {max(16, 4 * start if start == 16 else 2 * start) - 1}"
+
+
+def overall(slices: pd.DataFrame, metric: str) -> Any:
+    """The row of one metric over all positions, or None if it was not measured."""
+    rows = np.flatnonzero((slices["facet"].to_numpy() == "all") & (slices["metric"].to_numpy() == metric))
+    return slices.iloc[rows[0]] if len(rows) else None
+
+
+def objection(slices: pd.DataFrame, limit: float) -> tuple[Verdict, str] | None:
+    """The worst that the slices show, in words; None if they show nothing amiss."""
+    if set(slices["verdict"].tolist()) <= {"equivalent"}:
+        return None
+    different = slices[slices["verdict"] == "different"]
+    if len(different):
+        everywhere, worst = different[different["facet"] == "all"], _plainest(different)
+        if len(everywhere) == 0:
+            return "different", f"{_words(worst)}; the limit is {figure(limit)}"
+        first = everywhere.iloc[0]
+        local = different[
+            (different["metric"] == first["metric"])
+            & different["facet"].isin(["positions", "request", "batch row", "vocabulary"])
+        ]
+        peak = local.loc[local["ratio"].idxmax()] if len(local) else first
+        there = f", and {figure(peak['ratio'])} times {peak['slice']}" if peak["ratio"] > 1.5 * first["ratio"] else ""
+        return "different", f"{_words(first)}{there}; the limit is {figure(limit)}"
+    doubtful = slices[slices["verdict"] == "inconclusive"]
+    row = doubtful.loc[doubtful["low"].idxmax()]
+    return "inconclusive", (
+        f"{_words(row)}, and {count(row['cases'], 'case')} cannot tell that from the limit of {figure(limit)} "
+        f"(it lies between {figure(row['low'])} and {figure(row['high'])}); more cases of that kind would settle it"
+    )
+
+
+def _plainest(slices: pd.DataFrame) -> Any:
+    """The strongest finding; a single position only if nothing wider shows it."""
+    wider = slices[slices["facet"] != ONE_POSITION]
+    slices = wider if len(wider) else slices
+    return slices.loc[slices["low"].idxmax()]
+
+
+def _words(row: Any) -> str:
+    return f"the {METRICS[row['metric']]} is {figure(row['ratio'])} times the floor {row['slice']}"

@@ -1,0 +1,193 @@
+"""mlx-lm models: on a CPU under Linux, and on Metal on a Mac."""
+
+import contextlib
+import io
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import mlx.core as mx
+from mlx.utils import tree_flatten, tree_map_with_path
+from mlx_lm import utils
+from mlx_lm.generate import BatchGenerator, generate_step
+from mlx_lm.sample_utils import make_sampler
+
+from parity_lib.common.errors import ParityError
+from parity_lib.common.precision import coarsest
+from parity_lib.core.generation import Generation, Sampling
+from parity_lib.engines.mlx import BITS
+from parity_lib.engines.mlx.precision import undo_rounding
+from parity_lib.runtime.hardware import mlx_blas, processor
+from parity_lib.runtime.runner import Load, Runner
+
+GROUP_SIZE = 64
+ORDER = ("top_p", "top_k", "temperature")
+"""As mlx-lm's `make_sampler` applies them."""
+
+
+def load(request: Load) -> Runner:
+    checkpoint = request.checkpoint
+    if checkpoint.task != "causal":
+        raise ParityError(f'mlx-lm runs causal language models, and "{checkpoint.name}" is not one')
+    use_device(request.device)
+    model, config = utils.load_model(checkpoint.folder, trust_remote_code=checkpoint.trust_remote_code)
+    for option in request.engine.options:
+        _quantize(model, config, BITS[option], checkpoint.name)
+    # Cast after quantizing, so that every precision has the same integer weights.
+    cast(model, getattr(mx, request.dtype))
+    mx.eval(model.parameters())
+    runner = adopt(model)
+    runner.notes = undo_rounding(model, checkpoint, request.dtype)
+    if checkpoint.has_tokenizer:
+        runner.tokenizer = utils.load_tokenizer(checkpoint.folder, {"trust_remote_code": checkpoint.trust_remote_code})
+    return runner
+
+
+def cast(model: Any, dtype: Any) -> None:
+    """As mlx-lm's converter does it: a model may keep some tensors in float32."""
+    narrows = getattr(model, "cast_predicate", lambda _: True)
+
+    def narrowed(name: str, array: Any) -> Any:
+        if not mx.issubdtype(array.dtype, mx.floating) or array.dtype == dtype:
+            return array
+        return array.astype(dtype if narrows(name) else mx.float32)
+
+    model.update(tree_map_with_path(narrowed, model.parameters()))
+
+
+def working_devices() -> list[str]:
+    one, devices = mx.ones((2, 2)), {"gpu": mx.gpu, "cpu": mx.cpu}
+    working = [
+        name
+        for name, device in devices.items()
+        if mx.is_available(device) and mx.matmul(one, one, stream=device).sum() == 8
+    ]
+    slow = sys.platform == "linux" and mlx_blas() != "OpenBLAS"
+    hint = "; OpenBLAS, such as Debian's libopenblas0, makes float32 many times faster" if slow else ""
+    return [f"{name} ({_device_name(devices[name])}{hint if name == 'cpu' else ''})" for name in working]
+
+
+def _device_name(device: Any) -> str:
+    return f"{processor()}, {mlx_blas()}" if device == mx.cpu else str(mx.device_info()["device_name"])
+
+
+def use_device(name: str) -> None:
+    if name == "cpu":
+        mx.set_default_device(mx.cpu)
+    elif name != "auto" and not mx.is_available(mx.gpu):
+        raise ParityError(f'MLX has no device "{name}" here; `parity doctor` lists the devices that work')
+
+
+def _quantize(model: Any, config: dict[str, Any], bits: int, name: str) -> None:
+    if _quantized_layers(model):
+        raise ParityError(f'"{name}" is quantized already; run it with the plain mlx engine')
+    with contextlib.redirect_stdout(io.StringIO()):
+        utils.quantize_model(model, config, GROUP_SIZE, bits)
+    if not _quantized_layers(model):
+        raise ParityError(f'no layer of "{name}" can be quantized: MLX needs widths that are multiples of {GROUP_SIZE}')
+
+
+def adopt(model: Any) -> Runner:
+    """Drive an mlx-lm model through its forward pass and through mlx-lm's two decoding loops."""
+
+    def logits(ids: list[int]) -> Any:
+        output = model(mx.array([ids]))
+        mx.eval(output)
+        return output
+
+    runner = describe(model)
+    runner.logits = logits
+    runner.generate = lambda prompts, sampling: generate(model, prompts, sampling)
+    runner.driven, runner.framework, runner.order = model, "mlx", ORDER
+    return runner
+
+
+def describe(model: Any) -> Runner:
+    """What can be read from the parameters of any MLX module."""
+    dtypes = {str(array.dtype).rpartition(".")[2] for _, array in tree_flatten(model.parameters())}
+    return Runner(
+        weights=lambda _shapes: _dequantized(model),
+        synchronize=mx.synchronize,
+        precision=coarsest(dtypes),
+        quantized=bool(_quantized_layers(model)),
+        device=_device_name(mx.default_device()),
+    )
+
+
+def size(model: Any) -> int:
+    return sum(array.size for _, array in tree_flatten(model.parameters()))
+
+
+def _quantized_layers(model: Any) -> dict[str, Any]:
+    return {path: module for path, module in model.named_modules() if "scales" in module and hasattr(module, "bits")}
+
+
+def _dequantized(model: Any) -> Iterator[tuple[str, Any]]:
+    layers = _quantized_layers(model)
+    for name, array in tree_flatten(model.parameters()):
+        path, _, attribute = name.rpartition(".")
+        if path not in layers or attribute == "bias":
+            yield name, array
+        elif attribute == "weight":
+            layer = layers[path]
+            scales, biases = (_widen(layer.get(part)) for part in ("scales", "biases"))
+            yield name, mx.dequantize(array, scales, biases, layer.group_size, layer.bits, layer.mode)
+
+
+def _widen(array: Any) -> Any:
+    return array.astype(mx.float32) if array is not None and mx.issubdtype(array.dtype, mx.floating) else array
+
+
+def keeper(steps: list[Any]) -> Callable[[Any, Any], Any]:
+    """A logits processor that changes nothing. mlx-lm's log-probabilities are too coarse: it normalises in 16 bits."""
+
+    def keep(_tokens: Any, logits: Any) -> Any:
+        steps.append(logits)
+        return logits
+
+    return keep
+
+
+def seeded_sampler(sampling: Sampling) -> Callable[[Any], Any]:
+    if sampling.temperature:
+        mx.random.seed(sampling.seed)
+    return make_sampler(sampling.temperature, sampling.top_p, top_k=sampling.top_k)
+
+
+def generate(
+    model: Any, prompts: list[list[int]], sampling: Sampling, processors: Sequence[Any] = ()
+) -> list[Generation]:
+    """`processors` is empty, or has a logits processor for each prompt."""
+    if len(prompts) == 1:
+        return [_generate_alone(model, prompts[0], sampling, processors)]
+    return _generate_batch(model, prompts, sampling, processors)
+
+
+def _generate_alone(model: Any, prompt: list[int], sampling: Sampling, processors: Sequence[Any]) -> Generation:
+    tokens: list[int] = []
+    steps: list[Any] = []
+    options = {"sampler": seeded_sampler(sampling), "logits_processors": [keeper(steps), *processors]}
+    for token, _ in generate_step(mx.array(prompt), model, max_tokens=sampling.max_tokens, **options):
+        tokens.append(token)
+        if token in sampling.stop_ids:
+            break
+    return Generation(tokens, logits=mx.concatenate(steps[: len(tokens)]))
+
+
+def _generate_batch(
+    model: Any, prompts: list[list[int]], sampling: Sampling, processors: Sequence[Any]
+) -> list[Generation]:
+    steps: list[list[Any]] = [[] for _ in prompts]
+    stops = [[token] for token in sampling.stop_ids]
+    options = {"max_tokens": sampling.max_tokens, "stop_tokens": stops, "sampler": seeded_sampler(sampling)}
+    with contextlib.closing(BatchGenerator(model, **options)) as batch:
+        chains = [[keeper(kept), *processors[row : row + 1]] for row, kept in enumerate(steps)]
+        rows = batch.insert(prompts, logits_processors=chains)
+        tokens: dict[int, list[int]] = {row: [] for row in rows}
+        while responses := batch.next_generated():
+            for response in responses:
+                tokens[response.uid].append(response.token)
+    return [
+        Generation(tokens[row], logits=mx.concatenate(kept[: len(tokens[row])]))
+        for row, kept in zip(rows, steps, strict=True)
+    ]

@@ -1,0 +1,249 @@
+"""transformers models: on a CPU, CUDA or MPS; causal, masked or classifying."""
+
+import inspect
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import transformers
+
+from parity_lib.common.arrays import Array, to_float32
+from parity_lib.common.errors import ParityError
+from parity_lib.common.precision import Precision, coarsest
+from parity_lib.core.generation import ORDER, Generation, Sampling
+from parity_lib.engines.torch import ATTENTIONS
+from parity_lib.engines.torch import weights as torch_weights
+from parity_lib.runtime.float32 import multiplies_in_float32, use_true_float32
+from parity_lib.runtime.hardware import processor
+from parity_lib.runtime.runner import Load, Runner, takes_segments
+
+LOADERS = {
+    "causal": "AutoModelForCausalLM",
+    "masked": "AutoModelForMaskedLM",
+    "classifier": "AutoModelForSequenceClassification",
+}
+POSITION_SHIFT = 4096
+MOST_COMPILATIONS = 64
+UNCOMPILED_DECODING = (
+    "Decoding was checked uncompiled: torch.compile(model) leaves generate alone. Compile model.forward to cover it."
+)
+
+# A checkpoint's generation config may bend the choice of tokens. Its caches and chunking are the path under test.
+UNSET = (
+    "bad_words_ids", "begin_suppress_tokens", "exponential_decay_length_penalty", "forced_bos_token_id",
+    "forced_eos_token_id", "guidance_scale", "max_length", "max_time", "min_new_tokens",
+    "no_repeat_ngram_size", "penalty_alpha", "repetition_penalty", "sequence_bias", "stop_strings", "suppress_tokens",
+    "watermarking_config", "min_p", "top_h", "typical_p", "epsilon_cutoff", "eta_cutoff", "encoder_repetition_penalty",
+)  # fmt: skip
+PLAIN_CHOICE = dict.fromkeys(UNSET) | {"min_length": 0, "num_beams": 1, "num_return_sequences": 1}
+
+
+def load(request: Load) -> Runner:
+    device = pick_device(request.device)
+    if request.reordering == "float64" and device == "mps":
+        device = "cpu"
+    model = load_model(request).to(device)
+    if request.reordering == "shifted":
+        _switch_attention(model)
+    if "compile" in request.engine.options:
+        # Past its limit, dynamo would fall back to eager mode, and the report would vouch for the wrong path.
+        torch._dynamo.config.recompile_limit = MOST_COMPILATIONS
+        torch._dynamo.config.fail_on_recompile_limit_hit = True
+        model.forward = torch.compile(model.forward, dynamic=True)
+    shift = POSITION_SHIFT if request.reordering == "shifted" and positions_are_relative(model) else 0
+    runner = adopt(model, shift)
+    if not request.engine.options:
+        runner.router_margins = _watch_routers(model)
+    return runner
+
+
+def _devices() -> list[str]:
+    """The fastest first."""
+    return ["cuda"] * torch.cuda.is_available() + ["mps"] * torch.backends.mps.is_available() + ["cpu"]
+
+
+def working_devices() -> list[str]:
+    ones = (torch.ones(2, 2, device=name) for name in _devices())
+    return [f"{one.device.type} ({_device_name(one.device)})" for one in ones if (one @ one).sum() == 8]
+
+
+def pick_device(name: str) -> str:
+    if name == "auto":
+        return _devices()[0]
+    if name.partition(":")[0] not in _devices():
+        raise ParityError(f'torch has no device "{name}" here; `parity doctor` lists the devices that work')
+    return name
+
+
+def load_model(request: Load) -> Any:
+    use_true_float32()
+    checkpoint = request.checkpoint
+    loader = getattr(transformers, LOADERS[checkpoint.task])
+    options = {
+        "dtype": torch.float64 if request.reordering == "float64" else getattr(torch, request.dtype),
+        "attn_implementation": next((each for each in request.engine.options if each in ATTENTIONS), None),
+        "trust_remote_code": checkpoint.trust_remote_code,
+    }
+    if request.reordering == "float64":
+        options["experts_implementation"] = "eager"  # the grouped product of a mixture of experts has no float64
+    if checkpoint.mlx_quantized:
+        if request.weights.folder is None:
+            raise ParityError(f'"{checkpoint.name}" is quantized for MLX, and torch cannot run it; use the mlx engine')
+        config = transformers.AutoConfig.from_pretrained(
+            checkpoint.folder, trust_remote_code=options["trust_remote_code"]
+        )
+        vars(config).pop("quantization_config", None)
+        model = loader.from_config(config, **options).eval()
+    else:
+        model, found = loader.from_pretrained(checkpoint.folder, output_loading_info=True, **options)
+        if missing := sorted(found["missing_keys"]):
+            raise ParityError(
+                f'"{checkpoint.name}" lacks {len(missing)} of the tensors of a {type(model).__name__}, such as '
+                f"{missing[0]}, and transformers would fill them at random; use a complete checkpoint"
+            )
+    torch_weights.replace(model, request.weights, has_own=not checkpoint.mlx_quantized)
+    return model
+
+
+def _switch_attention(model: Any) -> None:
+    if model.config._attn_implementation != "eager":
+        model.set_attn_implementation("eager")
+
+
+def positions_are_relative(model: Any) -> bool:
+    """Under RoPE a shift of all positions changes only the rounding, unless the frequencies depend on the length."""
+    rope = getattr(model.config.get_text_config(), "rope_parameters", None)
+    takes_positions = "position_ids" in inspect.signature(model.forward).parameters
+    return bool(rope) and takes_positions and not any(kind in str(rope) for kind in ("dynamic", "longrope"))
+
+
+def _watch_routers(model: Any) -> Any:
+    """Keep the margin between the last expert that a router chose and the first that it did not."""
+    chosen = getattr(model.config.get_text_config(), "num_experts_per_tok", None)
+    routers = [module for module in model.modules() if type(module).__name__.endswith("Router")]
+    if not chosen or not routers:
+        return None
+    latest: dict[Any, Any] = {}
+
+    def keep(router: Any, _inputs: Any, output: Any) -> None:
+        latest[router] = output[0] if isinstance(output, tuple) else output
+
+    def margins() -> Array | None:
+        scores = [score.float().flatten(0, -2) for score in latest.values() if score.shape[-1] > chosen]
+        if not scores:
+            return None
+        ranked = [score.topk(chosen + 1).values / score.square().mean(-1, keepdim=True).sqrt() for score in scores]
+        return to_float32(torch.stack([top[:, -2] - top[:, -1] for top in ranked]).amin(0))
+
+    for router in routers:
+        router.register_forward_hook(keep)
+    return margins
+
+
+def adopt(model: Any, position_shift: int = 0) -> Runner:
+    """Drive a transformers model through its own `forward` and `generate`."""
+    runner = describe(model)
+    device = _device(model)
+
+    @torch.no_grad()
+    def logits(ids: list[int], token_type_ids: list[int] | None = None) -> Any:
+        tokens = torch.tensor([ids], device=device)
+        extra = {"position_ids": torch.arange(len(ids), device=device)[None] + position_shift} if position_shift else {}
+        if token_type_ids:
+            extra["token_type_ids"] = torch.tensor([token_type_ids], device=device)
+        output = model(input_ids=tokens, attention_mask=torch.ones_like(tokens), **extra)
+        return output.logits if hasattr(output, "logits") else output[0]
+
+    runner.logits, runner.takes_segments = logits, takes_segments(model.forward)
+    if hasattr(model, "generate") and model.can_generate():
+        runner.generate = lambda prompts, sampling: generate(model, prompts, sampling)
+        runner.driven, runner.framework = model, "torch"
+        if hasattr(model, "_orig_mod"):
+            runner.notes = (UNCOMPILED_DECODING,)
+    return runner
+
+
+def describe(model: Any) -> Runner:
+    """What can be read from the parameters of any torch module."""
+    device = _device(model)
+    return Runner(
+        model=model,
+        kernel_calls=getattr(model, "kernel_calls", None),
+        weights=lambda shapes: torch_weights.dequantized(model, shapes),
+        synchronize=torch.accelerator.synchronize if device.type != "cpu" else lambda: None,
+        precision=_precision(model, device),
+        quantized=torch_weights.is_quantized(model),
+        device=_device_name(device),
+    )
+
+
+def layer_stack(model: Any) -> tuple[str, list[Any]]:
+    """The path and the members of the list of modules that holds the most parameters."""
+    lists = [(path, module) for path, module in model.named_modules() if isinstance(module, torch.nn.ModuleList)]
+    path, stack = max(lists, key=lambda entry: size(entry[1]), default=("", []))
+    return path, list(stack)
+
+
+def size(model: Any) -> int:
+    return sum(parameter.numel() for parameter in model.parameters())
+
+
+def _device(model: Any) -> Any:
+    return next((parameter.device for parameter in model.parameters()), torch.device("cpu"))
+
+
+def _device_name(device: Any) -> str:
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    return f"{processor()}, " + ("MPS" if device.type == "mps" else f"threads: {torch.get_num_threads()}")
+
+
+def _precision(model: Any, device: Any) -> Precision | None:
+    dtypes = {str(parameter.dtype).removeprefix("torch.") for parameter in model.parameters()}
+
+    def product(first: Array, second: Array) -> Any:
+        return torch.nn.functional.linear(*(torch.from_numpy(each).to(device) for each in (first, second)))
+
+    if dtypes == {"float32"} and not multiplies_in_float32(product):
+        dtypes.add("float16")  # TF32 keeps as many digits as float16
+    return coarsest(dtypes)
+
+
+@contextmanager
+def _seeded(sampling: Sampling, device: Any) -> Iterator[dict[str, Any]]:
+    """The options that choose tokens. transformers draws from torch's global generator, which is put back after."""
+    if sampling.temperature == 0:
+        yield {"do_sample": False}
+        return
+    with torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type):
+        torch.manual_seed(sampling.seed)
+        yield {"do_sample": True, **{name: getattr(sampling, name) for name in ORDER}}
+
+
+@torch.no_grad()
+def generate(model: Any, prompts: list[list[int]], sampling: Sampling, **options: Any) -> list[Generation]:
+    """Through the model's own `generate`, which gets the options too."""
+    width, device = max(map(len, prompts)), _device(model)
+    pad = sampling.stop_ids[0] if sampling.stop_ids else 0
+    with _seeded(sampling, device) as choice:
+        output = model.generate(
+            input_ids=torch.tensor([[pad] * (width - len(prompt)) + prompt for prompt in prompts], device=device),
+            attention_mask=torch.tensor([[0] * (width - len(ids)) + [1] * len(ids) for ids in prompts], device=device),
+            max_new_tokens=sampling.max_tokens,
+            eos_token_id=list(sampling.stop_ids) or None,
+            pad_token_id=pad,
+            return_dict_in_generate=True,
+            output_logits=True,
+            **PLAIN_CHOICE | choice | options,
+        )
+    steps = getattr(output, "logits", None)
+    generations = []
+    for row, tokens in enumerate(getattr(output, "sequences", output)[:, width:].tolist()):
+        stop = next((index for index, token in enumerate(tokens) if token in sampling.stop_ids), len(tokens))
+        # A finished row of a batch is filled with padding. Any other token after a stop is a fault, and is kept.
+        if len(prompts) > 1 and set(tokens[stop + 1 :]) <= {pad}:
+            tokens = tokens[: stop + 1]
+        logits = torch.stack([step[row] for step in steps])[: len(tokens)] if steps else None
+        generations.append(Generation(tokens, logits=logits))
+    return generations

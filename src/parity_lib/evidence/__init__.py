@@ -1,1 +1,0 @@
-"""Plain arrays and records: all that a verdict, a figure or a sentence of a report is computed from."""

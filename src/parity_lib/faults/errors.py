@@ -1,0 +1,5 @@
+"""Why a fault cannot be planted."""
+
+
+class NotApplicableError(Exception):
+    """The model lacks the part that a fault changes."""

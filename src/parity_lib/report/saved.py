@@ -1,0 +1,45 @@
+"""Evidence for which no model runs: from two recordings, from an earlier report, or from another tool's file."""
+
+from pathlib import Path
+
+from parity_lib.common.errors import ParityError
+from parity_lib.common.privacy import public_name
+from parity_lib.common.steps import step
+from parity_lib.core.engines import RECORDING_FILE
+from parity_lib.core.evidence.records import Evidence
+from parity_lib.core.evidence.storage import load_evidence
+from parity_lib.core.plugins import parse_engine
+from parity_lib.core.settings import Settings
+from parity_lib.core.thresholds import current_thresholds
+from parity_lib.engines.laya.json_import import import_laya
+from parity_lib.runtime.measure import measure
+from parity_lib.runtime.prepare import choose_workload
+from parity_lib.runtime.sides import recording_of
+
+
+@step
+def gather_saved(settings: Settings) -> Evidence:
+    """What `evidence` names or, without it, the recording `candidate` beside the recording `reference`."""
+    if settings.evidence is None:
+        return _from_recordings(settings)
+    path, name = Path(settings.evidence).expanduser(), public_name(settings.evidence)
+    if (path / RECORDING_FILE).is_file():
+        raise ParityError(f'"{name}" is a recording; give it as candidate, and another as reference')
+    if not path.is_dir():
+        return import_laya(path, {"evidence": name, "require": settings.require, "budget": None})
+    evidence = load_evidence(path)
+    evidence.thresholds = current_thresholds()  # those that it brings could be wide enough to pass anything
+    evidence.parameters |= {"evidence": name} | ({"require": "identical"} if settings.require == "identical" else {})
+    return evidence
+
+
+def _from_recordings(settings: Settings) -> Evidence:
+    candidate, reference = recording_of(settings, "candidate"), recording_of(settings, "reference")
+    if candidate is None or reference is None:
+        role = "candidate" if candidate is None else "reference"
+        raise ParityError(
+            f'the {role} "{parse_engine(getattr(settings, role)).name}" is not a recording; make one with parity '
+            "record, or use the torch notebook, which runs engines"
+        )
+    choose_workload(settings)  # refuses two recordings of different cases
+    return measure(candidate, reference.inputs, settings)

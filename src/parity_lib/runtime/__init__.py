@@ -1,0 +1,1 @@
+"""Running models: the workers, the passes, the reference and the clock."""

@@ -1,0 +1,94 @@
+"""Run a loaded engine over cases, and gather what it gives."""
+
+import math
+from dataclasses import replace
+from pathlib import Path
+
+from parity_lib.common.progress import track
+from parity_lib.core.evidence.inputs import Inputs
+from parity_lib.core.evidence.records import PassOutput, SequenceOutput
+from parity_lib.core.evidence.scores import Scores
+from parity_lib.core.evidence.trace import Trace
+from parity_lib.core.generation import Sampling
+from parity_lib.core.passes import ACTION, FORWARD, PassId, PassSpec
+from parity_lib.runtime.worker import Worker
+
+
+def scores_path(folder: Path, pass_id: PassId, case: int) -> Path:
+    return folder / f"{pass_id}-{case}.safetensors"
+
+
+def scoring_passes(inputs: Inputs) -> tuple[PassSpec, ...]:
+    """A lone action has the probability 1, whatever its logit."""
+    return (FORWARD, ACTION) if inputs.actions > 1 else (FORWARD,)
+
+
+def score_all(
+    worker: Worker, inputs: Inputs, spec: PassSpec, folder: Path, label: str, keep_logits: bool
+) -> PassOutput:
+    worker.forget()
+    scores = []
+    for case in track(range(len(inputs.cases)), f"{label}: scoring{' actions' if spec.action_head else ''}"):
+        path = scores_path(folder, spec.id, case)
+        worker.score(inputs.span(case, spec.action_head), path, None, keep_logits)
+        scores.append(Scores(path))
+    return PassOutput(spec=spec, items=scored_items(inputs, scores), trace=Trace.join([each.trace for each in scores]))
+
+
+def scored_items(inputs: Inputs, scores: list[Scores]) -> list[SequenceOutput]:
+    return [
+        SequenceOutput(case=case, digest=score.digest, missing_rows=score.missing_rows, row=inputs.span(case).row)
+        for case, score in enumerate(scores)
+    ]
+
+
+def decodable(inputs: Inputs) -> list[SequenceOutput]:
+    """A request for each case that is decoded from."""
+    return [SequenceOutput(case=index) for index, case in enumerate(inputs.cases) if case.decode]
+
+
+def calls_of(inputs: Inputs, items: list[SequenceOutput], size: int) -> list[list[SequenceOutput]]:
+    """The requests of each call to `generate`. A batch mixes lengths, and its longest is not its first or last row."""
+    if size == 1:
+        return [[item] for item in items]
+    calls = []
+    for length in dict.fromkeys(inputs.cases[item.case].max_tokens for item in items):
+        alike = [item for item in items if inputs.cases[item.case].max_tokens == length]
+        alike.sort(key=lambda item: len(item.prompt(inputs)))
+        count = math.ceil(len(alike) / size)
+        calls += [batch[1::2] + batch[::2][::-1] for batch in (alike[first::count] for first in range(count))]
+    return calls if len(items) > 1 else []
+
+
+def batches(inputs: Inputs, size: int) -> list[list[int]]:
+    """The cases of each call, where all are decoded."""
+    return [[item.case for item in call] for call in calls_of(inputs, decodable(inputs), size)]
+
+
+def decode_all(
+    worker: Worker,
+    inputs: Inputs,
+    spec: PassSpec,
+    asked: list[SequenceOutput],
+    sampling: Sampling,
+    folder: Path,
+    label: str,
+) -> PassOutput:
+    items: list[SequenceOutput] = []
+    for call in track(calls_of(inputs, asked, spec.batch), f"{label}: {spec.name}"):
+        length = spec.max_tokens or inputs.cases[call[0].case].max_tokens or sampling.max_tokens
+        paths = [scores_path(folder, spec.id, item.key) for item in call]
+        items += worker.generate(call, replace(sampling, max_tokens=length), paths)
+    return output_of(spec, items, folder)
+
+
+def output_of(spec: PassSpec, items: list[SequenceOutput], folder: Path) -> PassOutput:
+    items.sort(key=lambda item: item.key)
+    if not items or any(item.digest is None for item in items):
+        return PassOutput(spec=spec, items=items, trace=None)
+    traces = [Scores(scores_path(folder, spec.id, item.key)).trace for item in items]
+    return PassOutput(spec=spec, items=items, trace=Trace.join(traces))
+
+
+def greedy(inputs: Inputs, max_tokens: int, seed: int, depth: int = 0) -> Sampling:
+    return Sampling(max_tokens=max_tokens, seed=seed, stop_ids=tuple(inputs.stop_ids), depth=depth)

@@ -1,0 +1,254 @@
+"""Run the candidate: at the dtype that was asked for, and again in float32 if it can."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from itertools import takewhile
+from typing import Any
+
+from parity_lib.common.errors import EngineError, EngineLostError, ParityError
+from parity_lib.common.precision import Precision, coarsest
+from parity_lib.common.privacy import publishable
+from parity_lib.common.steps import step
+from parity_lib.core.evidence.inputs import Inputs
+from parity_lib.core.evidence.records import Recording, Run
+from parity_lib.core.evidence.trace import Trace
+from parity_lib.core.passes import ACTION, ALONE, BATCH, FORWARD, PassId, PassSpec
+from parity_lib.core.plugins import parse_engine
+from parity_lib.core.settings import Settings, recorded_names
+from parity_lib.runtime import ignored_checkpoint
+from parity_lib.runtime.cache import Scratch, ScratchFiles
+from parity_lib.runtime.calls import functions_called
+from parity_lib.runtime.candidate import Candidate
+from parity_lib.runtime.host import open_worker
+from parity_lib.runtime.outputs import batches, decodable, score_all, scoring_passes
+from parity_lib.runtime.passes import Pass, usual_passes, with_parameters
+from parity_lib.runtime.provenance import describe_side, detokenize
+from parity_lib.runtime.runner import REORDERINGS, Load, Reordering, Weights
+from parity_lib.runtime.sides import checkpoint_of, recording_of
+from parity_lib.runtime.technique import candidate_load, greedy_sampling, live_techniques
+from parity_lib.runtime.worker import Loaded, Worker
+from parity_lib.workloads.cases import Workload
+
+COPIES_OF_LOGITS = 4
+"""On disk at once, at most: the candidate's and the reference's, at two precisions."""
+
+
+def planned_passes(settings: Settings) -> list[Pass]:
+    """Those that the parameters call for."""
+    if instead := next(filter(None, (each.passes_instead(settings) for each in live_techniques())), None):
+        return instead
+    passes = usual_passes()
+    for technique in live_techniques():
+        passes = technique.plan(passes, settings)
+    return passes
+
+
+@step
+def record(
+    workload: Workload, inputs: Inputs, settings: Settings, passes: Sequence[Pass] | None = None, portable: bool = False
+) -> Recording:
+    """What the candidate does in each pass. A `portable` recording is for saving, and keeps no whole logits."""
+    passes = planned_passes(settings) if passes is None else passes
+    settings = with_parameters(settings, passes)
+    if recorded := recording_of(settings, "candidate"):
+        # It cannot run again, and must have done what the passes stand for.
+        recorded.parameters |= {name: value for each in passes for name, value in each.sets.items()}
+        return recorded
+    others = (technique.record(workload, inputs, settings, passes, portable) for technique in live_techniques())
+    recording = next(filter(None, others), None) or _Recorder(inputs, settings, passes, portable).record(workload)
+    recording.planned = [each.spec.id for each in passes]
+    return recording
+
+
+def recorded_parameters(settings: Settings, workload: Workload) -> dict[str, Any]:
+    public = settings.public()
+    return {name: public[name] for name in recorded_names()} | {"workload": workload.name}
+
+
+class _Recorder:
+    def __init__(self, inputs: Inputs, settings: Settings, passes: Sequence[Pass], portable: bool):
+        self.inputs, self.settings, self.passes, self.portable = inputs, settings, passes, portable
+        self.request = candidate_load(settings, settings.dtype)
+        self.engine, self.checkpoint = self.request.engine, self.request.checkpoint
+        self.may_ignore_checkpoint = self.engine.kind == "function" and settings.candidate_model is not None
+        self.notes: list[str] = []
+        self.fatal: set[PassId] = set()
+        """The passes in which its process died or hung, which are not tried again."""
+        self.called: dict[Precision, set[str] | None] = {}
+        rows = sum(each.size(inputs, settings) for each in passes if not (portable and each.spec.kind == "prefill"))
+        self.scratch_files = ScratchFiles(Scratch(needs=COPIES_OF_LOGITS * 4 * rows * inputs.vocab_size))
+
+    def record(self, workload: Workload) -> Recording:
+        settings, inputs, checkpoint = self.settings, self.inputs, self.checkpoint
+        with self.open(settings.dtype) as (worker, loaded):
+            if not (loaded.scores or (loaded.generates and decodable(inputs))):
+                raise ParityError(
+                    "candidate: it has no logits(ids), and this model and workload give nothing to generate"
+                )
+            own = worker.own_tokens(workload, checkpoint if settings.candidate_model else None, settings.seed)
+            side = describe_side(self.request, loaded)
+            side.unloaded = self.holds_the_original(worker)
+            runs = [self.run(worker, loaded, settings.dtype)]
+        if not runs[0].passes:
+            raise ParityError("candidate: it can make none of the passes that are listed; add parity.passes.forward()")
+        side.unloaded = side.unloaded or self.needs_no_weights(loaded, runs[0])
+        if settings.require != "identical":
+            runs = self.rerun_in_float32(runs[0], loaded)
+        stock = self.portable and self.engine == checkpoint.stock_engine
+        floors = [self.reordered(kind) for kind in REORDERINGS if stock]
+        outputs = [output for run in runs for output in run.passes]
+        tokenizer = checkpoint if checkpoint.has_tokenizer else checkpoint_of(settings, "reference")
+        items = [item for output in outputs for item in output.items]
+        words = detokenize(tokenizer, inputs, items, [output.trace for output in outputs])
+        recording = Recording(
+            side=side,
+            parameters=recorded_parameters(settings, workload),
+            workload=workload,
+            inputs=inputs,
+            own=own,
+            runs=runs,
+            reorderings=[floor[FORWARD.id] for floor in floors],
+            action_reorderings=[floor[ACTION.id] for floor in floors if ACTION.id in floor],
+            words=words,
+            notes=list(dict.fromkeys([*loaded.notes, *self.notes])),
+        )
+        recording._scratch = None if self.portable else self.scratch_files
+        return recording
+
+    @contextmanager
+    def open(self, dtype: Precision, reordering: Reordering | None = None) -> Iterator[tuple[Worker, Loaded]]:
+        """A new worker each time: the user's code may register or patch things that cannot be done twice."""
+        with open_worker(self.engine, "candidate", self.settings.timeout) as worker:
+            yield worker, worker.load(replace(self.request, dtype=dtype, reordering=reordering), self.inputs)
+
+    def holds_the_original(self, worker: Worker) -> str | None:
+        settings, folder = self.settings, self.scratch_files.scratch.path / "tensors"
+        if not self.may_ignore_checkpoint or parse_engine(settings.reference).kind == "recording":
+            return None
+        return ignored_checkpoint.holds_the_original(
+            worker, self.checkpoint, checkpoint_of(settings, "reference"), folder
+        )
+
+    def needs_no_weights(self, loaded: Loaded, run: Run) -> str | None:
+        if not self.may_ignore_checkpoint:
+            return None
+        settings, folder = self.settings, self.scratch_files.scratch.path / "hollow"
+        request = Load(self.engine, self.checkpoint, settings.dtype, settings.device)
+        return ignored_checkpoint.needs_no_weights(request, self.inputs, loaded, run, folder, settings.timeout)
+
+    def run(self, worker: Worker, loaded: Loaded, asked: Precision) -> Run:
+        folder, found = self.scratch_files.folder(asked), _found_precision(loaded)
+        folder.mkdir()
+        run = Run(
+            asked=asked,
+            # Float32 parameters and outputs do not rule out 16-bit arithmetic between them; the rerun will tell.
+            precision=asked if found in (None, "float32") else found,
+            outputs=loaded.output_precision,
+            quantized=loaded.quantized,
+            passes=[],
+        )
+        greedy = replace(greedy_sampling(self.inputs, self.settings), order=loaded.order)
+        request = replace(self.request, dtype=asked)
+        candidate = Candidate(
+            worker, request, loaded, self.inputs, self.settings, greedy, run, folder, self.portable, self.notes
+        )
+        if candidate.lossy and not self.portable and (fingerprint := worker.export_weights(folder / "weights")):
+            self.scratch_files.weights[asked] = Weights(folder / "weights", fingerprint=fingerprint)
+        self._make_passes(candidate)
+        with suppress(EngineLostError):
+            for technique in live_techniques():
+                technique.finish(candidate)
+            self._watch_calls(worker, run)
+            worker.unload()
+        for finish in candidate.afterwards:
+            finish()
+        return run
+
+    def _make_passes(self, candidate: Candidate) -> None:
+        """A pass that crashes is named, and costs none of the others. Only if all crash is there nothing to judge."""
+        run, errors = candidate.run, dict[PassSpec, EngineError]()
+        for each in takewhile(lambda each: each.spec.id not in self.fatal, self.passes):
+            try:
+                before = candidate.worker.kernel_calls()
+                if output := each(candidate):
+                    run.passes.append(output)
+                    candidate.calls[output.pass_id] += candidate.worker.kernel_calls() - before
+            except EngineError as error:
+                errors[each.spec] = error
+                if isinstance(error, EngineLostError):
+                    self.fatal.add(each.spec.id)
+                    break
+        if errors and not (run.passes or candidate.afterwards):
+            raise next(iter(errors.values()))
+        for spec, crash in errors.items():
+            if run.asked == self.settings.dtype:
+                run.crashes[spec.name] = publishable(crash)
+            else:  # many kernels have no float32
+                what = "The forward pass" if spec.kind == "prefill" else "Decoding"
+                self.notes.append(f"{what} could not be checked in full in float32 ({publishable(crash)}).")
+
+    def _watch_calls(self, worker: Worker, run: Run) -> None:
+        """A built-in engine has the same modules at every precision. The user's function may not."""
+        inputs = self.inputs
+        if self.engine.kind != "function" or self.settings.dtype == "float32":
+            return
+        decoded = [batches(inputs, spec.batch)[0] for spec in (ALONE, BATCH) if run.find(spec.id)]
+        prompts = [[inputs.cases[case].ids for case in batch] for batch in decoded]
+        with suppress(EngineError):
+            span = inputs.span(0) if run.find(FORWARD.id) else None
+            self.called[run.asked] = worker.apply(functions_called, span, prompts)
+
+    def rerun_in_float32(self, first: Run, loaded: Loaded) -> list[Run]:
+        """Add a float32 run to a 16-bit one, or find that the first run was the float32 one."""
+        if first.asked == "float32":
+            return [first]
+        if loaded.takes_dtype:
+            second = self._run_in_float32()
+            if second is None:
+                return [first]
+            if not _same_numbers(first, second):
+                narrow, wide = self.called.get(first.asked), self.called.get("float32")
+                second.not_run = sorted(narrow - wide) if narrow and wide else []
+                return [first, second]
+            self.notes.append(f"The candidate ignores dtype: its outputs are the same in {first.asked} and float32.")
+        if _found_precision(loaded) != "float32" and (_found_precision(loaded) or not _shows_numbers(first)):
+            return [first]
+        as_float32 = first.model_copy(update={"precision": "float32", "presumed": loaded.parameter_precision is None})
+        return [first, as_float32] if as_float32.presumed else [as_float32]
+
+    def _run_in_float32(self) -> Run | None:
+        try:
+            with self.open("float32") as (worker, loaded):
+                found = _found_precision(loaded)
+                if found in (None, "float32"):
+                    self.notes += loaded.notes
+                    run = self.run(worker, loaded, "float32")
+                    return run if run.passes else None
+                self.notes.append(f"Asked for float32, the candidate still ran in {found}.")
+        except EngineError as error:
+            self.notes.append(f"The candidate could not run in float32 ({publishable(error)}).")
+        return None
+
+    def reordered(self, reordering: Reordering) -> dict[PassId, Trace]:
+        folder = self.scratch_files.scratch.path / reordering
+        folder.mkdir()
+        with self.open("float32", reordering) as (worker, _):
+            specs, label = scoring_passes(self.inputs), f"floor ({reordering})"
+            passes = [score_all(worker, self.inputs, spec, folder, label, keep_logits=False) for spec in specs]
+        return {output.pass_id: output.trace for output in passes if output.trace is not None}
+
+
+def _shows_numbers(run: Run) -> bool:
+    return any(item.digest or item.logprobs for output in run.passes for item in output.items)
+
+
+def _same_numbers(first: Run, second: Run) -> bool:
+    """Equal tokens alone say nothing: two precisions often choose the same ones."""
+    pairs = [(one, other) for one in first.passes if one.sampling is None and (other := second.find(one.pass_id))]
+    return _shows_numbers(first) and all(one.items == other.items for one, other in pairs)
+
+
+def _found_precision(loaded: Loaded) -> Precision | None:
+    """A mixed path counts at its coarsest."""
+    return coarsest({precision for precision in (loaded.parameter_precision, loaded.output_precision) if precision})

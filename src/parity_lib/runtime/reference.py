@@ -1,0 +1,156 @@
+"""The live reference: float32 scores, the stock path at the candidate's precision, and the floor between them."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import astuple, replace
+
+from parity_lib.common.errors import ParityError
+from parity_lib.common.fingerprints import fingerprint_code, fingerprint_value
+from parity_lib.common.precision import Precision
+from parity_lib.common.progress import track
+from parity_lib.core.evidence.inputs import Inputs
+from parity_lib.core.evidence.records import Provenance, SequenceOutput
+from parity_lib.core.evidence.scores import Scores
+from parity_lib.core.evidence.trace import ScoringRequest
+from parity_lib.core.generation import Sampling
+from parity_lib.core.passes import PassSpec
+from parity_lib.core.plugins import parse_engine
+from parity_lib.core.settings import Settings
+from parity_lib.runtime import cache
+from parity_lib.runtime.checkpoint import MLX, TORCH
+from parity_lib.runtime.host import open_worker
+from parity_lib.runtime.outputs import decode_all
+from parity_lib.runtime.provenance import describe_side
+from parity_lib.runtime.runner import REORDERINGS, Load, WeightMismatch, Weights
+from parity_lib.runtime.sides import checkpoint_of
+from parity_lib.runtime.worker import Loaded, Worker
+
+Requests = tuple[PassSpec, list[SequenceOutput]]
+
+
+class Reference:
+    """Scores spans, one loaded model at a time, from the cache where it can."""
+
+    def __init__(self, settings: Settings, inputs: Inputs) -> None:
+        self.settings, self.inputs = settings, inputs
+        self.checkpoint = checkpoint_of(settings, "reference")
+        self.plain, named = self.checkpoint.stock_engine, parse_engine(settings.reference)
+        self.engine = self.plain if named == TORCH else named
+        self.scratch = cache.Scratch()
+        self.side: Provenance
+        self.takes_dtype = True
+        self.identity = [
+            self.checkpoint.fingerprint(),
+            self.checkpoint.tokenizer_fingerprint(),
+            fingerprint_code("engines", "runtime", "core/evidence"),
+        ]
+        self.own_weights = self._dequantized() if self.checkpoint.mlx_quantized else Weights()
+
+    def _dequantized(self) -> Weights:
+        """A checkpoint that exists only quantized: the torch reference holds its weights as plain floats."""
+        folder, request = self.scratch.path / "weights", Load(MLX, self.checkpoint, "float32", self.settings.device)
+        with open_worker(MLX, "reference") as worker:
+            worker.load(request, self.inputs)
+            weights = Weights(folder, fingerprint=worker.export_weights(folder) or "")
+        if weight_mismatch := self.weight_mismatch(weights):
+            raise ParityError(
+                f'"{self.checkpoint.name}" exists only quantized, and torch cannot hold it: {weight_mismatch.reason}'
+            )
+        return weights
+
+    def weight_mismatch(self, weights: Weights) -> WeightMismatch | None:
+        with open_worker(TORCH, "reference") as worker:
+            return worker.weight_mismatch(Load(TORCH, self.checkpoint, "float32", "cpu", weights=weights), self.inputs)
+
+    def request(self, dtype: Precision, weights: Weights | None = None) -> Load:
+        """The reference engine, or the stock one where that engine cannot take this dtype or these weights."""
+        able = weights is None and (self.takes_dtype or dtype == "float32")
+        engine = self.engine if able else self.plain
+        return Load(engine, self.checkpoint, dtype, self.settings.device, weights=weights or self.own_weights)
+
+    def exact(self, spans: list[ScoringRequest], weights: Weights | None) -> list[Scores]:
+        return self._score(self.request("float32", weights), spans, "reference in float32")
+
+    def floor_paths(self, dtype: Precision, weights: Weights | None = None) -> list[Load]:
+        """The honest paths whose distance from float32 is the noise floor at this precision."""
+        request = self.request(dtype, weights)
+        if dtype != "float32":
+            return [request]
+        return [replace(request, engine=self.plain, reordering=kind) for kind in REORDERINGS]
+
+    def floor(
+        self, spans: list[ScoringRequest], weights: Weights | None, dtype: Precision, exact: list[Scores]
+    ) -> list[list[Scores]]:
+        """Each such path's errors. In float32 they are within the stock engine, whichever gives the reference."""
+        request = self.request("float32", weights)
+        if dtype == "float32" and request.engine != self.plain:
+            exact = self._score(replace(request, engine=self.plain), spans, "floor (float32)")
+        paths = self.floor_paths(dtype, weights)
+        labels = (f"floor ({each.reordering})" if each.reordering else f"stock path in {dtype}" for each in paths)
+        return [self._score(each, spans, label, exact) for each, label in zip(paths, labels, strict=True)]
+
+    def decode(
+        self, asked: Sequence[Requests], sampling: Sampling, dtype: Precision
+    ) -> list[list[SequenceOutput] | None]:
+        """The stock path's own decoding, for a bit-for-bit comparison."""
+        folder, label = self.scratch.path, f"stock path in {dtype}"
+        with self.open(self.request(dtype)) as (worker, loaded):
+            return [
+                decode_all(worker, self.inputs, spec, items, sampling, folder, label).items
+                if loaded.generates
+                else None
+                for spec, items in asked
+            ]
+
+    @contextmanager
+    def open(self, request: Load) -> Iterator[tuple[Worker, Loaded]]:
+        with open_worker(request.engine, "reference") as worker:
+            loaded = worker.load(request, self.inputs)
+            if not loaded.scores:
+                raise ParityError("reference: it needs logits(ids), to score the candidate's tokens")
+            if loaded.drops_segments:
+                raise ParityError("reference: the cases have segments, so it needs logits(ids, token_type_ids)")
+            found = {loaded.parameter_precision, loaded.output_precision} - {None, "float32"}
+            if (
+                request.dtype == "float32"
+                and found
+                and (request.engine != self.plain or loaded.parameter_precision in found)
+            ):
+                raise ParityError(
+                    f"reference: asked for float32, it ran in {found.pop()} or TF32; a reference needs true float32"
+                )
+            if request.engine == self.engine:
+                self.takes_dtype = loaded.takes_dtype
+            if not hasattr(self, "side"):
+                self.side = describe_side(request, loaded)
+            yield worker, loaded
+            if worker.canary() != loaded.canary:
+                raise ParityError(
+                    "reference: it gave other logits for the same tokens at the end of its pass than at the start; "
+                    "a reference must repeat bit for bit (is dropout on?)"
+                )
+
+    def _score(
+        self, request: Load, spans: list[ScoringRequest], label: str, against: list[Scores] | None = None
+    ) -> list[Scores]:
+        """Without `against`, the whole logits are kept; with it, only the errors."""
+        shared = request.engine.kind != "function"
+        paths, fresh = [], []
+        with self.open(request) as (worker, loaded):
+            # The canary is in the key, so a change that no fingerprint or version shows still misses the cache.
+            weights = astuple(replace(request.weights, folder=None))
+            how = [request.engine.name, request.dtype, request.reordering, weights]
+            key = [self.identity, how, loaded.environment, loaded.device, loaded.canary]
+            for index in track(range(len(spans)), label):
+                baseline = against[index] if against else None
+                name = fingerprint_value([key, astuple(spans[index]), baseline and baseline.digest])
+                paths.append(path := self.scratch.path / f"{name}.safetensors")
+                if not (path.exists() or (shared and cache.fetch(path))):
+                    worker.score(spans[index], path, baseline.path if baseline else None, baseline is None)
+                    fresh.append(path)
+        for path in fresh if shared else []:
+            cache.keep(path)
+        scores = [Scores(path) for path in paths]
+        if any(score.missing_rows for score in scores):
+            raise ParityError("reference: logits(ids) did not give one row for each id")
+        return scores

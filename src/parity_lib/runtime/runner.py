@@ -1,0 +1,142 @@
+"""What to load, and what every loaded engine looks like."""
+
+import inspect
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+from parity_lib.common.arrays import Array
+from parity_lib.common.precision import Precision
+from parity_lib.core.engines import EngineSpec
+from parity_lib.core.evidence.inputs import Inputs
+from parity_lib.core.evidence.records import OwnTokens
+from parity_lib.core.evidence.trace import Question
+from parity_lib.core.generation import ORDER, Generation, Sampling
+from parity_lib.runtime.checkpoint import Checkpoint
+
+Reordering = Literal["float64", "shifted"]
+REORDERINGS: tuple[Reordering, ...] = ("float64", "shifted")
+
+
+@dataclass(frozen=True)
+class Weights:
+    """What the torch reference holds in place of the checkpoint's own values."""
+
+    folder: Path | None = None
+    """One safetensors file a tensor, as `Worker.export_weights` writes them."""
+    rounded_to: Precision | None = None
+    except_for: tuple[str, ...] = ()
+    fingerprint: str = ""
+
+
+class Addition(ABC):
+    """What a technique adds to a candidate once that is loaded."""
+
+    @property
+    def asks(self) -> str | None:
+        """What it needs of an engine that has to know while it loads."""
+        return None
+
+    @abstractmethod
+    def attach(self, runner: "Runner", request: "Load", inputs: Inputs) -> None:
+        """Runs beside the model."""
+
+    def fingerprints(self) -> dict[str, str]:
+        """Of the files that it brings."""
+        return {}
+
+
+@dataclass(frozen=True)
+class Load:
+    engine: EngineSpec
+    checkpoint: Checkpoint
+    dtype: Precision
+    device: str = "auto"
+    reordering: Reordering | None = None
+    weights: Weights = Weights()
+    additions: tuple[Addition, ...] = ()
+
+
+@dataclass
+class Runner:
+    """A loaded model. What it cannot do is None."""
+
+    logits: Callable[..., Any] | None = None
+    takes_segments: bool = False
+    """Whether `logits` also takes `token_type_ids`."""
+    generate: Callable[[list[list[int]], Sampling], list[Generation]] | None = None
+    decide: Callable[[Sequence[Question]], list[tuple[Array, Array]]] | None = None
+    """A decision model's stand-in for `logits`: for each question of a batch, those of its options and actions."""
+    own_tokens: Callable[[Inputs], OwnTokens] | None = None
+    """How it sees the workload, if there is more to that than a tokenizer."""
+    weights: Callable[[dict[str, list[int]]], Iterator[tuple[str, Any]]] | None = None
+    """Given the shapes of the checkpoint's tensors, its own under transformers' names, dequantized."""
+    router_margins: Callable[[], Array] | None = None
+    """After `logits`, the closest call of a router at each position."""
+    kernel_calls: Callable[[], Counter[str]] | None = None
+    """The calls so far of each kernel. An engine that offers this promises a fast path, and must show calls."""
+    model: Any = None
+    """The torch module, where there is one."""
+    driven: Any = None
+    """The transformers or mlx-lm model, where `generate` is that library's decoding and not the user's own."""
+    framework: str = ""
+    """The engine of `driven`."""
+    store: Any = None
+    """What keeps state between requests: it has `generate`, and may have `forget`, `save` and `restore`."""
+    function: Callable[..., Any] | None = None
+    """The user's function that made it."""
+    order: tuple[str, ...] = ORDER
+    """In which its sampler applies the temperature and the filters."""
+    draft_logits: Callable[[list[int]], Any] | None = None
+    """Like `logits`, for whatever drafts for it."""
+    batches: bool = True
+    """Whether `generate` takes several prompts."""
+    one_loop: bool = True
+    """Whether a batch goes through the same loop as a single prompt."""
+    details: dict[str, str] = field(default_factory=dict)
+    """For the report's provenance."""
+    synchronize: Callable[[], None] = lambda: None
+    tokenizer: Any = None
+    precision: Precision | None = None
+    """The coarsest among its parameters."""
+    quantized: bool = False
+    takes_dtype: bool = True
+    device: str = "not stated"
+    notes: tuple[str, ...] = ()
+    kept: dict[str, Any] = field(default_factory=dict)
+    """What the jobs of a technique keep beside the model, from one to the next."""
+
+    @property
+    def scores(self) -> bool:
+        return self.logits is not None or self.decide is not None
+
+    def forward(self, ids: Sequence[int], segments: Sequence[int] = ()) -> Any:
+        """A model that takes no segments runs without them, as it would for its users."""
+        assert self.logits is not None
+        if segments and self.takes_segments:
+            return self.logits(list(ids), token_type_ids=list(segments))
+        return self.logits(list(ids))
+
+
+def takes_segments(function: Callable[..., Any]) -> bool:
+    try:
+        inspect.signature(function).bind_partial(token_type_ids=[])
+    except (TypeError, ValueError):  # the second for a compiled function that shows no signature
+        return False
+    return True
+
+
+@dataclass(frozen=True)
+class WeightMismatch:
+    """Why the reference cannot hold another model's tensors."""
+
+    reason: str
+    altered: str | None = None
+    """The name of a tensor that has the right shape, and values that quantization does not explain."""
+
+
+class WeightMismatchError(Exception):
+    """Its one argument is a `Misfit`."""

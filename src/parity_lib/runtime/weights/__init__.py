@@ -1,0 +1,1 @@
+"""Reading checkpoints' tensors, and comparing them."""

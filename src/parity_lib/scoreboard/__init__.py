@@ -1,1 +1,0 @@
-"""Run planted faults and honest differences as candidates, to see how often the verdict is right."""

@@ -1,0 +1,1 @@
+"""One folder for each technique. Its `technique.py` has the `TECHNIQUE` that the core finds."""

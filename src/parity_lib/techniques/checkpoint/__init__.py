@@ -1,0 +1,1 @@
+"""Exporting a checkpoint, and proving it for a runtime."""

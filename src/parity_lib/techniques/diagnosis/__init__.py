@@ -1,0 +1,1 @@
+"""Faults under the noise floor, and the cause of a difference."""

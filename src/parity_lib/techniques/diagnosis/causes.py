@@ -1,0 +1,258 @@
+"""What the diagnosis shows: faults under the floor, and the causes of a difference."""
+
+from collections.abc import Iterator
+from functools import partial
+
+import numpy as np
+
+from parity_lib.common.wording import count, figure
+from parity_lib.core.checks.analysis import Analysis
+from parity_lib.core.checks.inputs import renders_otherwise, shortest_mismatch
+from parity_lib.core.evidence.records import Evidence
+from parity_lib.core.generation import shared_length
+from parity_lib.core.passes import ALONE, FORWARD
+from parity_lib.core.verdicts import Check, Verdict, is_pass, worst
+from parity_lib.runtime.weights.diffs import Value
+from parity_lib.techniques.diagnosis.evidence import (
+    DIAGNOSIS,
+    TENSORS,
+    Change,
+    Diagnosis,
+    Lineup,
+    Location,
+    SuspectTrial,
+    detection_of,
+)
+from parity_lib.techniques.diagnosis.failures import Failure, failure_in, first_failure
+from parity_lib.techniques.diagnosis.parameters import DiagnosisThresholds
+from parity_lib.techniques.diagnosis.signatures import certain, detected, fit, left_overall, named
+from parity_lib.techniques.diagnosis.stages import failing_stages, first_activation, stage_name, stage_ratios
+from parity_lib.techniques.prefix_cache.evidence import WARM
+
+SIGNATURES = "signatures"
+MOST_LISTED = 3
+ALIKE = 1.02
+"""Two suspects cannot be told apart if the squared errors that they leave are within this factor."""
+CLEAR = 4
+"""A signature this many times the least that counts would hardly have been missed."""
+NOT_FINITE = 1e12
+
+
+def check_signatures(evidence: Evidence, analyses: list[Analysis], passing: Verdict) -> list[Check]:
+    lineup = detection_of(evidence)
+    if not lineup:
+        return []
+    check = partial(Check, f"signatures ({lineup.precision})", id=SIGNATURES, precision=lineup.precision)
+    where = f"{count(lineup.positions, 'position')} of {count(len(lineup.cases), 'case')}"
+    if not (found := detected(lineup, DiagnosisThresholds.of(evidence.thresholds))):
+        return [check(passing, f"on {where}, {_ruled_out(lineup, DiagnosisThresholds.of(evidence.thresholds))}")]
+    reason = (
+        f"its error is not rounding: on {where}, {found[0].share:.0%} of it follows what a known kind of fault does "
+        f"to the reference, and rounding gives under {DiagnosisThresholds.of(evidence.thresholds).signature_share:.0%}"
+    )
+    return [check("different", reason)]
+
+
+def _ruled_out(lineup: Lineup, thresholds: DiagnosisThresholds) -> str:
+    """A signature that is faint beside the floor could not have been found, and is not vouched for."""
+    clear: dict[str, bool] = {}
+    for trial in lineup.trials:
+        name = trial.changes[0].suspect
+        clear[name] = clear.get(name, True) and fit(lineup, trial).size >= CLEAR * thresholds.signature_share
+    faint = [name.replace("_", " ") for name in clear if not clear[name]]
+    hiding = f"; a small fault in any of these could still hide: {', '.join(faint)}" * bool(faint)
+    return f"its error follows no suspect, which rules out {count(sum(clear.values()), 'small fault')}{hiding}"
+
+
+def diagnosis_notes(evidence: Evidence) -> list[str]:
+    return (DIAGNOSIS.of(evidence) or Diagnosis()).notes
+
+
+def failure_of(evidence: Evidence, analyses: list[Analysis], checks: list[Check]) -> Failure | None:
+    """The pass to explain: one that is `different`, or else the one whose error holds a signature."""
+    lineup = detection_of(evidence)
+    if (failure := first_failure(analyses, checks)) or not (
+        lineup and detected(lineup, DiagnosisThresholds.of(evidence.thresholds))
+    ):
+        return failure
+    return failure_in(analyses[0], analyses[0].comparison.passes[0])
+
+
+def causes(evidence: Evidence, analyses: list[Analysis], checks: list[Check]) -> list[str]:
+    """Likeliest first. A suspect is named only where it reproduces the candidate; all else is said as it was seen."""
+    diagnosis = DIAGNOSIS.of(evidence)
+    if diagnosis is None or not diagnosis.searched or worst(check.verdict for check in checks) != "different":
+        return []
+    found = list(_tokens(evidence))
+    if (failure := failure_of(evidence, analyses, checks)) is None:
+        return found + ([f"{_tensors(diagnosis)}."] if diagnosis.tensors else [])
+    lineup, thresholds = diagnosis.confirmation, DiagnosisThresholds.of(evidence.thresholds)
+    trials = named(lineup, thresholds)
+    located = [_location(diagnosis.location, thresholds)] if diagnosis.location else []
+    seen = [*_only_in(failure), *_settings(diagnosis)]
+    if diagnosis.tensors and not any(change.suspect == TENSORS for trial in trials[:1] for change in trial.changes):
+        seen.append(f"{_tensors(diagnosis)}.")
+    if lineup and trials and not certain(diagnosis, trials[0]):
+        found += [*located, *seen, _resembles(lineup, trials[0])]
+    elif lineup and trials:
+        found += [*_named(diagnosis, lineup, trials, thresholds), *seen, *located]
+    else:
+        found += [*located, *seen, _unknown(diagnosis)]
+    return [*found, _shortest(failure)]
+
+
+def spelt(value: Value) -> str:
+    """As a config file has it."""
+    if isinstance(value, float):
+        return str(int(value)) if value.is_integer() and abs(value) < 1e15 else f"{value:.7g}"
+    return "none" if value is None else str(value)
+
+
+def claim(change: Change) -> str:
+    words = change.claim.replace("{value}", spelt(change.value)).replace("{own}", spelt(change.own))
+    return words if change.layer is None else f"{words}, in layer {change.layer}"
+
+
+def _tokens(evidence: Evidence) -> Iterator[str]:
+    if evidence.other_stop_ids:
+        expected, found = evidence.other_stop_ids
+        yield f"The candidate's checkpoint has the stop tokens {found} where the reference's has {expected}."
+    if evidence.other_temperatures:
+        yield "The candidate divides its logits by other temperatures than the reference."
+    if not evidence.mismatches:
+        return
+    pairs, (case, where) = list(evidence.mismatches.values()), shortest_mismatch(evidence.mismatches)
+    expected, found = evidence.mismatches[case]
+    if all(theirs[1:] == ours for ours, theirs in pairs):
+        how = f"puts the token {found[0]} before its input" + ", which has it already" * (found[:1] == expected[:1])
+    elif all(theirs == ours[1:] for ours, theirs in pairs):
+        how = f"leaves out the token {expected[0]} that begins the reference's input"
+    elif all(theirs[:-1] == ours for ours, theirs in pairs):
+        how = f"puts the token {found[-1]} after its input"
+    elif all(theirs == ours[:-1] and ours[-1] == expected[-1] for ours, theirs in pairs):
+        how = f"leaves out the token {expected[-1]} that ends the reference's input"
+    elif all(len(theirs) == len(found) and _is_cut(ours, theirs) for ours, theirs in pairs):
+        how = f"cuts long inputs to {count(len(found), 'token')}"
+    elif not evidence.same_template and _only_in_chats(evidence):
+        how = "has another chat template"
+    elif renders_otherwise(evidence):
+        how = "has the same chat template, and gives it other turns, tools or arguments"
+    else:
+        how = "gives other token ids for the same text"
+    yield (
+        f'The candidate {how}. The shortest such case is "{case}": from position {where.at} it has '
+        f"{where.found} where the reference has {where.expected}."
+    )
+
+
+def _is_cut(whole: list[int], part: list[int]) -> bool:
+    """Whether one stretch of it is gone, at either end or in the middle."""
+    rest = part[shared_length(whole, part) :]
+    return len(part) < len(whole) - 1 and whole[len(whole) - len(rest) :] == rest
+
+
+def _only_in_chats(evidence: Evidence) -> bool:
+    return all(case.kind != "text" for case in evidence.inputs.cases if case.id in (evidence.mismatches or {}))
+
+
+def _named(
+    diagnosis: Diagnosis, lineup: Lineup, trials: list[SuspectTrial], thresholds: DiagnosisThresholds
+) -> Iterator[str]:
+    best, found = trials[0], fit(lineup, trials[0])
+    suspects = [change for change in best.changes if change.suspect != TENSORS]
+    parts = [_tensors(diagnosis)] * (len(suspects) < len(best.changes))
+    parts += [f"The candidate {', and '.join(map(claim, suspects))}"] if suspects else []
+    proof = (
+        f"With {'that change' if len(best.changes) == 1 else 'those changes'} the reference reproduces it: the error "
+        f"falls from {figure(found.error)} times the floor to {figure(found.left)}, in {lineup.precision}."
+    )
+    rough = [change.within for change in suspects if change.within and change.within >= 0.001]
+    yield " ".join([*(f"{part}." for part in parts), proof, *(f"The value is fitted, to {w:.1%}." for w in rough[:1])])
+    if not suspects:
+        yield "Beyond that, cause unknown: the outputs cannot tell what changed a tensor."
+    for other in trials[1:]:
+        rivals = [change for change in other.changes if change.suspect not in {each.suspect for each in best.changes}]
+        if rivals and suspects and other.left.sum() <= ALIKE * best.left.sum():
+            yield f"These cases fit another reading as well: that it {', and '.join(map(claim, other.changes))}."
+    if (left := left_overall(lineup, best)) > 2 * thresholds.ratio[lineup.precision]:
+        yield f"What remains is {figure(left)} times the floor, so a smaller fault may lie under this one."
+
+
+def _resembles(lineup: Lineup, trial: SuspectTrial) -> str:
+    found = fit(lineup, trial)
+    return (
+        f"Cause unknown, but the error is like that of a path that {', and '.join(map(claim, trial.changes))}: that "
+        f"takes it from {figure(found.error)} times the floor to {figure(found.left)}. In {lineup.precision} a fault "
+        "of this size cannot be told from a similar one; a run in float32 would settle it."
+    )
+
+
+def _unknown(diagnosis: Diagnosis) -> str:
+    if diagnosis.screening is None:
+        return "Cause unknown: no suspect could be tried."
+    return "Cause unknown: no suspect, applied to the reference, reproduces the candidate."
+
+
+def _settings(diagnosis: Diagnosis) -> Iterator[str]:
+    listed = [
+        f"{name} = {spelt(theirs)} where the reference has {spelt(ours)}"
+        for name, (ours, theirs) in diagnosis.settings.items()
+    ]
+    if listed:
+        yield f"It loaded the setting{'s' * (len(listed) > 1)} {'; '.join(listed[:MOST_LISTED])}{_more(len(listed))}."
+
+
+def _tensors(diagnosis: Diagnosis) -> str:
+    listed = "; ".join(f"{tensor.name} {tensor.detail}" for tensor in diagnosis.tensors[:MOST_LISTED])
+    return f"The candidate's tensor {listed}{_more(len(diagnosis.tensors))}"
+
+
+def _more(total: int) -> str:
+    return f"; and {total - MOST_LISTED:,} more differ{'s' * (total == MOST_LISTED + 1)}" * (total > MOST_LISTED)
+
+
+def _location(location: Location, thresholds: DiagnosisThresholds) -> str:
+    ratios, stages = stage_ratios(location), failing_stages(location, thresholds)
+    where = f'on case "{location.case}" in {location.precision}'
+    if not stages:
+        return f"Given the same input on both sides, no layer leaves its own floor {where}."
+    first = stages[0]
+    if location.skipped and first > location.skipped[0]:
+        ran = f"{location.layers - len(location.skipped)} of the reference's {location.layers} layers"
+        return f"The candidate was not seen to run layer {location.skipped[0]} {where}: it ran {ran}."
+    place = stage_name(location, first)
+    if tap := first_activation(location, first, thresholds):
+        around, _, name = tap.module.rpartition(".")
+        place += f", in {around} before {name}" if tap.entering and around else f", in {tap.module}"
+    size = "is not finite" if ratios[first] > NOT_FINITE else f"is {figure(ratios[first])} times its floor"
+    others = np.delete(ratios, first) > thresholds.ratio[location.precision]
+    rest = "Nothing else comes near it"
+    if len(stages) > 1:
+        layers = sum(0 < stage <= location.layers for stage in stages)
+        rest = f"In all, {layers} of the {count(location.layers, 'layer')} stand out"
+    elif not others.any():
+        rest = "All else is within rounding"
+    begins = "first stands out" if others[:first].any() else "begins"
+    return f"The difference {begins} in {place}: given the same input, its error {size} {where}. {rest}."
+
+
+def _only_in(failure: Failure) -> Iterator[str]:
+    analysis, spec = failure.analysis, failure.pass_.spec
+    fine = {check.pass_id for check in analysis.checks if check.id == "outputs" and is_pass(check.verdict)}
+    fine &= {FORWARD.id, ALONE.id}
+    if spec.batch > 1 and ALONE.id in fine:
+        yield "Only decoding in a batch differs, so look at padding, masks and the rows of the cache."
+    elif spec.id == WARM.id and fine:
+        yield "Only requests that reuse a cached prefix differ, so look at what the cache keeps and restores."
+    elif spec.kind != "prefill" and FORWARD.id in fine:
+        yield "The forward pass is within rounding and decoding is not, so look at the cache and the one-token step."
+
+
+def _shortest(failure: Failure) -> str:
+    case, analysis = failure.case, failure.analysis
+    length = count(len(failure.item.span(analysis.evidence.inputs).ids), "token")
+    where = f"{analysis.names[failure.pass_.pass_id]}, {analysis.precision}"
+    if not failure.proven:
+        return f'No case fails alone. The furthest above its floor is "{case}" ({length}; {where}).'
+    at = f", first at position {failure.position}" * (analysis.evidence.inputs.task in ("causal", "masked"))
+    return f'The shortest failing case is "{case}" ({length}; {where}){at}.'

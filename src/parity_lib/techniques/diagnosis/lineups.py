@@ -1,0 +1,197 @@
+"""Choose the cases and the suspects: to look for a fault under the limit, and to name one that was found."""
+
+from collections.abc import Iterable, Sequence
+from functools import cached_property
+
+import numpy as np
+
+from parity_lib.common.progress import track
+from parity_lib.core.checks.analysis import Analysis
+from parity_lib.core.checks.ratios import times_the_floor
+from parity_lib.techniques.diagnosis.evidence import TENSORS, Change, Diagnosis, Lineup, SuspectTrial
+from parity_lib.techniques.diagnosis.failures import Failure
+from parity_lib.techniques.diagnosis.parameters import DiagnosisThresholds
+from parity_lib.techniques.diagnosis.probes import CALL_TOKENS, Passage, Probe, SuspectRunner
+from parity_lib.techniques.diagnosis.search import Search, fit_value, smallest_step, too_loud
+from parity_lib.techniques.diagnosis.signatures import detected, reproduces
+from parity_lib.techniques.diagnosis.suspects import Suspect
+
+DETECTOR_TOKENS = 1000
+NARROW_TOKENS, WIDE_TOKENS = 320, 480
+EVALUATIONS = 64
+"""About as many times as a search runs the reference on the cases that it screens."""
+ENOUGH_ROWS = {True: 24, False: 64}
+"""The failing positions that screening needs, in float32 and in 16 bits."""
+LONG = 128
+CONFIRMED = 3
+REFITS = 4
+NEARLY = 2.0
+"""On the few positions of screening, a trial may miss by this factor and still go on to be confirmed."""
+
+
+def _within(passages: Iterable[Passage], tokens: int) -> list[Passage]:
+    """The first whatever it costs, and each later one that still fits."""
+    chosen: list[Passage] = []
+    for passage in passages:
+        if not chosen or sum(each.cost for each in chosen) + passage.cost <= tokens:
+            chosen.append(passage)
+    return chosen
+
+
+def _yield(passage: Passage) -> float:
+    return np.isfinite(passage.seen).any(axis=1).sum() / passage.cost
+
+
+def for_detection(passages: Iterable[Passage]) -> list[Passage]:
+    """A long one first. They do not depend on the errors: a choice by those would bias the test, and miss the cache."""
+    shortest, *longer = sorted(passages, key=lambda each: each.cost)
+    *others, longest = [shortest, *(each for each in longer if each.cost <= 0.6 * DETECTOR_TOKENS)]
+    return _within([longest, *sorted(others, key=lambda each: -_yield(each))], DETECTOR_TOKENS)
+
+
+def detection(bench: SuspectRunner, chosen: Sequence[Passage], analysis: Analysis) -> Lineup:
+    # With one short row for each case, any bias of rounding would pass for the bias of some suspect.
+    one_row = analysis.evidence.inputs.task in ("classifier", "decision")
+    probe = Probe(bench, chosen, analysis.precision, analysis.limit, unbiased=one_row)
+    trial_runs = [
+        Probe(bench, [each], analysis.precision, analysis.limit)
+        for each in (min(chosen, key=lambda each: each.cost), chosen[0])
+    ]
+    trials = []
+    for suspect in track([each for each in bench.suspects() if each.detects], "diagnosis: signatures"):
+        for change in [smallest_step(suspect)] if suspect.step else map(suspect.at, suspect.values):
+            if not any(too_loud(each, [change]) for each in trial_runs):  # the error's size would have shown it
+                trials.append(probe.trial([change], either_way=suspect.step is not None))
+    return probe.lineup([trial for trial in trials if trial.size.any()])
+
+
+def by_strength(failure: Failure) -> list[tuple[int, float]]:
+    """The failing items, each with how many of its positions fail. First those that show the most for their cost."""
+    analysis, inputs = failure.analysis, failure.analysis.evidence.inputs
+    table, limit = analysis.positions[failure.pass_.pass_id], analysis.limit
+    strength = ((times_the_floor(analysis, failure.pass_) ** 2 - 1) / (limit**2 - 1)).clip(0, 1)
+    rows = np.bincount(table["item"], strength)
+    enough = ENOUGH_ROWS[analysis.precision == "float32"]
+
+    def worth(item: int) -> float:
+        return min(rows[item], enough) / (len(failure.pass_.items[item].span(inputs).ids) + CALL_TOKENS)
+
+    return [(item, rows[item]) for item in sorted(failure.items, key=lambda item: -worth(item))]
+
+
+class Inquiry:
+    """Screens every suspect on a few failing cases, and confirms the best on more."""
+
+    def __init__(
+        self, bench: SuspectRunner, failure: Failure, passages: dict[int, Passage], diagnosis: Diagnosis, allowance: int
+    ) -> None:
+        self.bench, self.diagnosis, self.analysis = bench, diagnosis, failure.analysis
+        self.exact = self.analysis.precision == "float32"
+        found = (
+            detected(diagnosis.detection, DiagnosisThresholds.of(self.analysis.thresholds))
+            if diagnosis.detection
+            else []
+        )
+        self.leads = {each.trial.changes[0].suspect for each in found[:CONFIRMED]}
+        # A fault under the limit needs all the positions on which it was found, and only its likeliest suspects.
+        narrow = for_detection(passages.values()) if found else self._telling(failure, passages, allowance)
+        taken = {passage.item for passage in narrow}
+        # Other lengths tell apart the suspects that agree on these, and cases that pass must stay as they are.
+        others = sorted((each for each in passages.values() if each.item not in taken), key=lambda each: -_yield(each))
+        self.narrow = self._probe(narrow)
+        self.widened = narrow if found else _within([*narrow, *others], self.narrow.cost + WIDE_TOKENS)
+        short = [each for each in others if each.cost < self.narrow.cost / 2 and each.item not in failure.items]
+        quiet = None
+        if short and not found and self.narrow.cost > LONG:
+            quiet = self._probe([min(short, key=lambda each: abs(each.cost - 2 * CALL_TOKENS))])
+        hints = {name: theirs for name, (_, theirs) in diagnosis.settings.items()}
+        allowance *= 2 if found else 1  # the signatures that were found count as spent, and cost nothing again
+        onset = failure.onset(narrow[0].item)
+        self.search = Search(self.narrow, quiet, hints, onset, allowance, lambda trial: self._close([trial]))
+        self.suspects: dict[tuple[str, int | None], Suspect] = {}
+
+    @cached_property
+    def wide(self) -> Probe:
+        return self._probe(self.widened)
+
+    @property
+    def _error(self) -> float:
+        return float(np.square(self.narrow.error).sum())
+
+    def _telling(self, failure: Failure, passages: dict[int, Passage], allowance: int) -> list[Passage]:
+        """As few failing cases as hold enough failing positions."""
+        ranked = [(passages[item], rows) for item, rows in by_strength(failure) if item in passages]
+        ranked = ranked or [(passage, 1.0) for passage in passages.values()]
+        needed = int(np.searchsorted(np.cumsum([rows for _, rows in ranked]), ENOUGH_ROWS[self.exact])) + 1
+        return _within([passage for passage, _ in ranked[:needed]], min(NARROW_TOKENS, allowance // EVALUATIONS))
+
+    def _probe(self, passages: Sequence[Passage]) -> Probe:
+        return Probe(self.bench, passages, self.analysis.precision, self.analysis.limit)
+
+    def _close(self, trials: Iterable[SuspectTrial], slack: float = 1.0) -> list[SuspectTrial]:
+        lineup = self.narrow.lineup([])
+        close = [
+            trial
+            for trial in trials
+            if reproduces(lineup, trial, DiagnosisThresholds.of(self.analysis.thresholds), slack)
+        ]
+        return sorted(close, key=lambda trial: trial.left.sum())
+
+    def run(self, layer: int | None, with_tensors: bool) -> tuple[Lineup, Lineup | None]:
+        """The screening and the confirmation. `layer` is the only one that leaves its floor, if there is such a one."""
+        trials = [self.narrow.trial([Change(suspect=TENSORS)])] if with_tensors else []
+        if not self._close(trials):
+            trials += self._screen(layer)
+        # Two faults at once, as when a loader drops a whole block of settings. 16 bits are too coarse for that search.
+        halved = [trial for trial in trials if trial.left.sum() < self._error / 2]
+        if self.exact and halved and not self._close(trials):
+            trials += self._second(min(halved, key=lambda trial: trial.left.sum()), layer)
+        confirmed = [self._confirm(trial) for trial in self._close(trials, NEARLY)[:CONFIRMED]]
+        if self.search.untried and not confirmed:
+            self.diagnosis.notes.append(
+                f"The search for a cause left out {len(self.search.untried)} of the suspects, which would have cost "
+                "too much on cases this long."
+            )
+        return self.narrow.lineup(trials), self.wide.lineup(confirmed) if confirmed else None
+
+    def _listed(self, layer: int | None) -> list[Suspect]:
+        """Those that a loaded setting points to come first."""
+        suspects = [each for each in self.bench.suspects(layer) if each.change.suspect in self.leads or not self.leads]
+        self.suspects |= {(each.change.suspect, layer): each for each in suspects}
+        return sorted(suspects, key=lambda each: each.setting not in self.search.hints)
+
+    def _screen(self, layer: int | None) -> list[SuspectTrial]:
+        trials = self.search.round(self._listed(layer))
+        if layer is None:
+            return trials
+        # A fault of every layer may stand out in one, as a norm's epsilon does where the values are smallest.
+        closest = sorted(trials, key=lambda trial: trial.left.sum())[:2]
+        best = {trial.changes[0].suspect for trial in closest if trial.left.sum() < 0.9 * self._error} | self.leads
+        return trials + self.search.round([each for each in self._listed(None) if each.change.suspect in best])
+
+    def _second(self, first: SuspectTrial, layer: int | None) -> list[SuspectTrial]:
+        change = first.changes[0]
+        others = [each for each in self._listed(layer) if each.change.suspect != change.suspect]
+        pairs = sorted(self.search.round(others, [change]), key=lambda trial: trial.left.sum())
+        if not pairs or pairs[0].left.sum() > first.left.sum() / 2:
+            return []
+        changes = pairs[0].changes
+        for _ in range(REFITS):  # each value is fitted beside the other's error, so a turn may gain only one digit
+            before, changes = changes, self._refit(self.narrow, changes)
+            if [each.value for each in before] == [each.value for each in changes]:
+                break
+        return [self.narrow.trial(changes)]
+
+    def _refit(self, probe: Probe, changes: Sequence[Change]) -> list[Change]:
+        changes = list(changes)
+        for index, change in enumerate(changes):
+            suspect = self.suspects.get((change.suspect, change.layer))
+            if suspect and suspect.step and self.bench.spent + 2 * probe.cost <= self.search.allowance:
+                changes[index] = fit_value(probe, suspect, [change.value], changes[:index] + changes[index + 1 :])
+        return changes
+
+    def _confirm(self, trial: SuspectTrial) -> SuspectTrial:
+        """In 16 bits the further cases also sharpen a value, unless the candidate's own settings state it."""
+        stated = all(change.value in self.search.hints.values() for change in trial.changes if change.within)
+        changes = trial.changes if self.exact or stated else self._refit(self.wide, trial.changes)
+        return self.wide.trial([each.model_copy(update={"within": None}) if stated else each for each in changes])

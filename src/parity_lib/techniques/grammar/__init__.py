@@ -1,0 +1,1 @@
+"""Logits processors that hold the output to a grammar."""

@@ -1,0 +1,1 @@
+"""State that is reused between requests."""

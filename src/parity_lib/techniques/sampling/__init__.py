@@ -1,0 +1,1 @@
+"""Is sampled output drawn from the right distribution?"""

@@ -1,0 +1,198 @@
+"""The verdict on sampled output: could each token have been drawn, and do they all together show a bias?"""
+
+from functools import cached_property
+from itertools import combinations
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from parity_lib.common.precision import Precision
+from parity_lib.common.wording import count, figure
+from parity_lib.core.checks.analysis import Analysis
+from parity_lib.core.checks.result import Result
+from parity_lib.core.checks.ties import text_before
+from parity_lib.core.evidence.records import Evidence, PassComparison
+from parity_lib.core.evidence.trace import ANY_STOP
+from parity_lib.core.generation import shared_length
+from parity_lib.core.verdicts import Finding
+from parity_lib.techniques.sampling.bias import EVERYWHERE, TRAITS, UNIFORM, bias_tests
+from parity_lib.techniques.sampling.evidence import DRAWS, SAMPLED, SURPRISE_RANGE, Draws
+from parity_lib.techniques.sampling.parameters import SamplingThresholds
+
+NO_DRAFTER = 1e-3
+"""A "drafter" that moves a token's trait by less than this is the target itself."""
+
+
+class Sample:
+    """One precision's sampled tokens. `table` is their table of positions."""
+
+    def __init__(
+        self, evidence: Evidence, pass_: PassComparison, draws: Draws, table: pd.DataFrame, precision: Precision
+    ):
+        assert pass_.sampling is not None
+        self.evidence, self.pass_, self.draws, self.table = evidence, pass_, draws, table
+        self.sampling, self.precision, self.thresholds = (
+            pass_.sampling,
+            precision,
+            SamplingThresholds.of(evidence.thresholds),
+        )
+        self.counted = int(np.isfinite(draws.quantile).sum())
+
+    @cached_property
+    def tests(self) -> pd.DataFrame:
+        table = self.table
+        parts = {"the first token of each generation": table["step"] == 0}
+        if any(item.row for item in self.pass_.items):
+            rows = np.array([item.row for item in self.pass_.items])
+            alone = (rows == 0) & (np.append(rows[1:], 0) == 0)
+            parts |= {"later rows of a batch": rows[table["item"]] > 0, "prompts decoded alone": alone[table["item"]]}
+        error = np.sqrt(2 * table["kl_floor"].to_numpy()) / min(self.sampling.temperature, 1.0)
+        chosen = {name: np.asarray(rows) for name, rows in parts.items()}
+        return bias_tests(self.draws, chosen, error, self.thresholds.sampling_false_alarm, self.thresholds.power)
+
+    @cached_property
+    def out_of_support(self) -> pd.DataFrame:
+        """The tokens that the filters exclude, or that are too unlikely for a sample of this size to hold."""
+        table = self.table.assign(beyond=self.draws.beyond, rarity=self.draws.rarity)
+        unheard_of = table["rarity"] < self.thresholds.stray_false_alarm / len(table)
+        honest = table["excused"] | table.get("router_tie", False)
+        rows = [
+            {
+                "case": row.case,
+                "step": row.step,
+                "after": text_before(self.evidence, self.pass_.items[row.item], row.step),
+                "candidate": "(stops)" if row.token == ANY_STOP else self.pass_.items[row.item].pieces[row.step],
+                "why": f"{figure(row.beyond)} nats beyond the edge of the filters"
+                if row.beyond
+                else f"a token this unlikely has a chance of at most {figure(row.rarity)}",
+            }
+            for row in table[((table["beyond"] > 0) | unheard_of) & ~honest].itertuples()
+        ]
+        return pd.DataFrame(rows, columns=["case", "step", "after", "candidate", "why"])
+
+    @cached_property
+    def detectable_effects(self) -> dict[str, float]:
+        """The least bias that this sample would have caught, with the stated power. NaN for one that changes nothing.
+
+        A temperature that is off by a share d moves the expected surprise by d times its variance. A trait between
+        0 and 1 moves by m when a share m of the probability goes from where it is 0 to where it is 1.
+        """
+        tests = self.tests[self.tests["part"] == EVERYWHERE].set_index("test")
+        shares = tests["catchable"] / max(self.counted, 1)
+        temperatures = tests["catchable"] / (SURPRISE_RANGE * tests["spread"] ** 2)
+        return {
+            "temperature": temperatures.get("surprise", np.nan),
+            "likeliest": shares.get("first", np.nan),
+            "lookup": shares.get("lookup", np.nan),
+            "drafter": shares.get("drafter_share", np.nan) if self.knows_drafter else np.nan,
+        }
+
+    @property
+    def knows_drafter(self) -> bool:
+        trait = self.draws.traits.get("drafter_ratio")
+        return trait is not None and float(trait[:, 1].mean()) > NO_DRAFTER**2
+
+    def findings(self) -> list[Finding | None]:
+        return [self._stray(), self._repeat(), self._bias(), self._too_small()]
+
+    def _stray(self) -> Finding | None:
+        # In 16 bits rounding alone can wreck a position, as it can in the forward pass.
+        forgiven = 0 if self.precision == "float32" else 1 + int(self.thresholds.stray_share * len(self.table))
+        if len(self.out_of_support) <= forgiven:
+            return None
+        first = self.out_of_support.iloc[0]
+        return "different", (
+            f"{len(self.out_of_support)} of {count(len(self.table), 'sampled token')} could not have been drawn with "
+            f'{self.settings}: at step {first["step"]} of case "{first["case"]}", {first["why"]}'
+        )
+
+    def _repeat(self) -> Finding | None:
+        items = self.pass_.items
+        chances = np.split(self.draws.chance.astype(float), np.cumsum([len(item.targets) for item in items]))
+        for one, other in combinations(range(len(items)), 2):
+            if items[one].case != items[other].case:
+                continue
+            shared = shared_length(items[one].tokens, items[other].tokens)
+            if chances[one][:shared].prod() < self.thresholds.stray_false_alarm / len(items) ** 2:
+                return "different", (
+                    f'two samples of case "{self.evidence.inputs.cases[items[one].case].id}" begin with the same '
+                    f"{count(shared, 'token')}, which chance does not explain: it ignores seed or temperature; "
+                    "if it only decodes greedily, set temperature to 0"
+                )
+        return None
+
+    def _bias(self) -> Finding | None:
+        failed = self.tests[self.tests["p_value"] < self.tests["level"]]
+        if failed.empty:
+            return None
+        worst = failed.loc[(failed["excess"].abs() / failed["limit"]).idxmax()]
+        return "different", f"with {self.settings}, {_in_words(worst)}"
+
+    def _too_small(self) -> Finding | None:
+        tokens, widest = len(self.table), self.thresholds.widest_bias
+        if self.counted < self.thresholds.fewest_samples:
+            return "inconclusive", (
+                f"only {count(self.counted, 'sampled token')} of {tokens:,} could be tested, and that takes "
+                f"{self.thresholds.fewest_samples}; raise samples"
+            )
+        if (smallest := self.detectable_effects["likeliest"]) > widest:
+            return "inconclusive", (
+                f"{count(tokens, 'sampled token')} could hide a bias that moves {smallest:.1%} of the "
+                f"probability, and a pass needs that under {widest:.1%}; raise samples"
+            )
+        return None
+
+    @property
+    def settings(self) -> str:
+        sampling = self.sampling
+        active = {"temperature": True, "top_k": sampling.top_k > 0, "top_p": sampling.top_p < 1}
+        return ", then ".join(f"{step} {getattr(sampling, step):g}" for step in sampling.order if active[step])
+
+    def summary(self) -> str:
+        reach, aside = self.detectable_effects, len(self.table) - self.counted
+        parts = [
+            f"{count(len(self.table), 'token')} with {self.settings} show no bias in {count(len(self.tests), 'test')}"
+        ]
+        parts += [f"{aside:,} at the edge of a filter were set aside"] if aside else []
+        sizes = {
+            "temperature": "a temperature off by {:.1%}",
+            "likeliest": "{:.1%} of the probability moved to or from the likeliest token",
+            "drafter": "{:.1%} moved toward the drafter",
+        }
+        if caught := [words.format(reach[name]) for name, words in sizes.items() if reach[name] < 1]:
+            parts.append(f"they would have caught {', or '.join(caught)}")
+        return "; ".join(parts)
+
+
+def sample_of(analysis: Analysis) -> Sample | None:
+    if __name__ not in analysis.kept:
+        pass_ = analysis.comparison.find(SAMPLED.id)
+        draws = DRAWS.of(pass_) if pass_ else None
+        table = analysis.positions.get(SAMPLED.id)
+        analysis.kept[__name__] = pass_ and draws and Sample(analysis.evidence, pass_, draws, table, analysis.precision)
+    return analysis.kept[__name__]
+
+
+def samples_of(analyses: list[Analysis]) -> list[Sample]:
+    return list(filter(None, map(sample_of, analyses)))
+
+
+def bias(result: Result) -> pd.DataFrame:
+    """Every test of the sampled tokens. One finds a bias where `p_value < level`."""
+    parts = {sample.precision: sample.tests for sample in samples_of(result.analyses)}
+    return pd.concat(parts, names=["precision"]).reset_index(0).reset_index(drop=True) if parts else pd.DataFrame()
+
+
+def _in_words(test: Any) -> str:
+    among = count(test["tokens"], "sampled token") + ("" if test["part"] == EVERYWHERE else f" ({test['part']})")
+    chance = "under 1e-12" if test["p_value"] < 1e-12 else figure(test["p_value"])
+    if test["test"] == UNIFORM:
+        return (
+            f"the cumulative probabilities of {among} are {abs(test['excess']) / test['tokens']:.1%} from uniform, "
+            f"where chance and rounding reach {test['limit'] / test['tokens']:.1%} (p is {chance})"
+        )
+    return (
+        f"{among} lean {'toward' if test['excess'] > 0 else 'away from'} {TRAITS[test['test']]}, by "
+        f"{figure(abs(test['excess']) / test['spread'])} standard deviations (p is {chance})"
+    )

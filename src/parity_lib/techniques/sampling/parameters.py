@@ -1,0 +1,36 @@
+"""The parameters and thresholds of sampling."""
+
+from dataclasses import replace
+from typing import Annotated
+
+from pydantic import Field
+
+from parity_lib.core.fields import Count, Natural, Positive, Temperature
+from parity_lib.core.generation import Sampling
+from parity_lib.core.settings import Settings
+from parity_lib.core.thresholds import Thresholds
+
+
+class SamplingParameters(Settings):
+    temperature: Temperature = 0.0
+    top_k: Natural = 0
+    top_p: Annotated[Positive, Field(le=1)] = 1.0
+    samples: Count = 2000
+
+    def filtered(self, sampling: Sampling, vocab_size: int) -> Sampling:
+        """With these filters. A `top_k` that keeps the whole vocabulary is none."""
+        return replace(sampling, top_k=self.top_k if self.top_k < vocab_size else 0, top_p=self.top_p)
+
+
+class SamplingThresholds(Thresholds):
+    sampling_false_alarm: float = 0.003
+    """The chance, shared among the tests of one sample, of finding a bias where there is none."""
+    stray_false_alarm: float = 1e-4
+    """The chance that an honest sample holds a token, or a repeat, that is called too unlikely."""
+    stray_share: float = 0.001
+    """In 16 bits, one token and this share of a sample may lie beyond the filters."""
+    power: float = 0.9
+    """A sample could have caught a bias if it had this chance of doing so."""
+    fewest_samples: int = 200
+    widest_bias: float = 0.125
+    """A sample is too small if this share of the probability could move to or from the likeliest token unseen."""

@@ -1,0 +1,67 @@
+"""How sampling takes part in a run and in its verdict."""
+
+from collections.abc import Iterator
+
+from parity_lib.common.errors import ParityError
+from parity_lib.common.wording import count
+from parity_lib.core.checks.analysis import Analysis
+from parity_lib.core.checks.technique import Judging, Probed
+from parity_lib.core.evidence.inputs import Inputs
+from parity_lib.core.evidence.records import PassComparison
+from parity_lib.core.settings import Settings
+from parity_lib.core.verdicts import Check
+from parity_lib.runtime.measurement import Measurement
+from parity_lib.runtime.passes import Pass
+from parity_lib.runtime.technique import LiveTechnique
+from parity_lib.techniques.sampling.checks import bias, sample_of, samples_of
+from parity_lib.techniques.sampling.evidence import DRAWS, SAMPLED
+from parity_lib.techniques.sampling.measure import place_draws
+from parity_lib.techniques.sampling.parameters import SamplingParameters, SamplingThresholds
+from parity_lib.techniques.sampling.passes import sample
+from parity_lib.workloads.cases import Workload
+
+
+class SampledOutput(LiveTechnique):
+    order = 20
+    parameters, recorded = SamplingParameters, True
+    thresholds = SamplingThresholds
+    passes = (SAMPLED,)
+    slots = (DRAWS,)
+    tables = (bias,)
+
+    def prepare(self, workload: Workload, inputs: Inputs, settings: Settings) -> None:
+        if inputs.task != "causal" and SamplingParameters.of(settings).temperature:
+            raise ParityError(f'"{settings.model}" does not generate, so temperature does not apply; drop it')
+
+    def plan(self, passes: list[Pass], settings: Settings) -> list[Pass]:
+        return [*passes, sample()]
+
+    def measure(self, measurement: Measurement) -> None:
+        if pass_ := measurement.comparison.find(SAMPLED.id):
+            place_draws(measurement, pass_)
+
+    def probe(self, analysis: Analysis, pass_: PassComparison) -> Probed | None:
+        if pass_.pass_id != SAMPLED.id:
+            return None
+        if found := sample_of(analysis):
+            return Probed(found.findings(), found.summary())
+        return Probed(
+            [("inconclusive", "the reference cannot hold its lossy weights, so no distribution is known")], ""
+        )
+
+    def checks(self, judging: Judging) -> Iterator[Check]:
+        for first in judging.analyses[:1] if SamplingParameters.of(judging.evidence.settings).temperature else []:
+            decoded = any(pass_.spec.kind == "greedy" for pass_ in first.comparison.passes)
+            if decoded and SAMPLED.id not in first.positions:
+                reason = (
+                    "no sample was judged: that takes the pass, a candidate that can sample, and a reference that is "
+                    "not a recording; set temperature to 0 to check greedy decoding alone"
+                )
+                yield Check("sampling", "inconclusive", reason)
+
+    def postscript(self, judging: Judging) -> str | None:
+        tokens = sum(len(each.table) for each in samples_of(judging.analyses))
+        return f"Its {count(tokens, 'sampled token')} show no bias." if tokens else None
+
+
+TECHNIQUE = SampledOutput()

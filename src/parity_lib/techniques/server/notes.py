@@ -1,0 +1,88 @@
+"""What a server's verdict rests on, what is wrong with its log-probabilities, and what was not checked."""
+
+from parity_lib.common.wording import count
+from parity_lib.core.checks.analysis import Analysis
+from parity_lib.core.evidence.records import Evidence
+from parity_lib.techniques.sampling.checks import sample_of
+from parity_lib.techniques.server.checks import no_hits, reused, total_drafts
+from parity_lib.techniques.server.evidence import Flaw, ServerLog
+from parity_lib.techniques.server.parameters import ServerParameters
+
+FLAWS: dict[Flaw, str] = {
+    "placeholder": "it gave a placeholder, such as 0.0 with no alternatives",
+    "impossible": "its probabilities add up to more than 1",
+    "contradiction": "the token that it chose greedily does not have the first log-probability of its own list",
+    "misnamed": "with alternatives asked for, it reported another token's id and log-probability",
+}
+
+
+def basis(served: ServerLog, analysis: Analysis) -> str:
+    """The strongest evidence that it really gave."""
+    passes, top = analysis.comparison.passes, f"its top {served.probe.alternatives} log-probabilities"
+    steps = [pass_ for pass_ in passes if pass_.pass_id not in ("forward", "sampled")]
+    if any(pass_.rests_on_tokens for pass_ in steps):
+        inferred = any(item.inferred for pass_ in steps for item in pass_.items)
+        decoding = "its text alone, split into tokens again" if inferred else "its tokens alone"
+        decoding = f"mostly {decoding}" if any(pass_.listed for pass_ in steps) else decoding
+    else:
+        decoding = top if all(pass_.error is not None for pass_ in steps) else "the log-probability of each token"
+    if (forward := analysis.comparison.find("forward")) is None or forward.listed is None:
+        return f"{decoding} when decoding"
+    how = "" if served.probe.scores_prompt else ", each asked for as a one-token completion"
+    decoding = "the same" if decoding == top else decoding
+    positions = count(int(forward.listed.has_logprobs.sum()), "position")
+    return f"{top} at {positions} of the prompts{how}, and {decoding} when decoding"
+
+
+def server_notes(evidence: Evidence, served: ServerLog, analysis: Analysis) -> list[str]:
+    probe, comparison = served.probe, analysis.comparison
+    given = ServerParameters.of(evidence.settings)
+    notes = [f"The evidence is {basis(served, analysis)}."]
+    notes += [
+        f"A fault of its logprobs, not of the model: at {served.flaws[flaw]:,} of "
+        f"{count(served.positions, 'position')}, {words}. Those numbers were not used; the tokens were still judged."
+        for flaw, words in FLAWS.items()
+        if flaw in served.flaws
+    ]
+    ignored = [name for name, honoured in probe.honours.items() if not honoured]
+    cold = [each for each in served.exchanges if each.pass_id == "alone"]
+    stale = sum(each.sent > 1 and (each.cached or 0) >= each.sent - 1 for each in cold)
+    speculated, sampled = total_drafts(served).drafted > 0, sample_of(analysis)
+    strays = any(check.verdict == "different" for check in analysis.checks)
+    misspelt = any(pair[0] != pair[1] for pair in served.counts.values()) or any(each.counts for each in served.trials)
+    found = {
+        "llama.cpp keeps its cache in float16 unless it is started with -ctk f32 -ctv f32 -fa off. If this one was "
+        "not, set dtype to float16.": served.kind == "llama.cpp" and comparison.precision == "float32" and strays,
+        "Many servers, such as LM Studio, keep their KV cache in float16 whatever the weights are. If this one does, "
+        "set dtype to float16.": served.kind == "OpenAI-compatible server"
+        and comparison.precision == "float32"
+        and strays,
+        "Ollama formats a chat with the TEMPLATE of its Modelfile, or with a built-in one that resembles the file's. "
+        "`ollama show MODEL --template` prints it.": served.kind == "Ollama" and misspelt,
+        f"These steps failed, so what they check may be missing: {', '.join(served.failed)}.": served.failed,
+        f"It rounds log-probabilities to {served.decimals} decimals, and the floor allows for it.": served.decimals,
+        f"It takes {', '.join(ignored)} without complaint, and in a probe that had no effect.": ignored,
+        "It shows no token ids, so a tokenizer or chat template that gives as many tokens, but others, could hide.": (
+            served.counts and not probe.tokenizes
+        ),
+        "Its tokenizer was not checked: it shows neither token ids nor their count.": (
+            evidence.mismatches is None and not (served.counts or served.trials or served.failed)
+        ),
+        f"The longest prompt had {max(each.sent for each in served.exchanges):,} tokens, so a cut or a fault beyond "
+        "that would not show. Set cross to try a longer one.": True,
+        f"Its cache was not shown to be in use: {no_hits(served)}.": not reused(served),
+        f"Its cache already held {stale} of the {count(len(cold), 'prompt')} that were meant to be cold.": stale,
+        "It has one slot, so concurrent requests waited for each other, and no batch was checked.": probe.slots == 1,
+        "Ollama runs concurrent requests in turn, and makes no batch, unless OLLAMA_NUM_PARALLEL is over 1.": (
+            served.kind == "Ollama"
+        ),
+        "Concurrent requests were not checked: no two cases are decoded to the same max_tokens.": (
+            "batch" not in analysis.positions and not served.failed
+        ),
+        "Speculation was not checked as such: its counters show no drafts.": not speculated,
+        "Sampling was not checked: temperature is 0.": not given.temperature,
+        "Its drafter is not known, so a lean toward any but prompt lookup could hide. Name its draft model in draft.": (
+            speculated and sampled and not sampled.knows_drafter and given.draft != "lookup"
+        ),
+    }
+    return notes + [note for note, applies in found.items() if applies]

@@ -1,0 +1,151 @@
+"""Record a server: probe it, score the cases, and decode from them cold, warm and concurrently."""
+
+import re
+from collections.abc import Sequence
+from functools import partial
+
+from parity_lib.common.errors import ParityError
+from parity_lib.common.fingerprints import fingerprint_array, fingerprint_code, fingerprint_value
+from parity_lib.common.precision import coarsest
+from parity_lib.common.privacy import public_name
+from parity_lib.common.progress import track
+from parity_lib.core.evidence.inputs import Inputs
+from parity_lib.core.evidence.records import PassOutput, Provenance, Recording, Run
+from parity_lib.core.evidence.top_logprobs import formats
+from parity_lib.core.passes import ALONE, BATCH
+from parity_lib.core.plugins import known_passes, parse_engine
+from parity_lib.core.settings import Settings
+from parity_lib.runtime.cache import Scratch, ScratchFiles
+from parity_lib.runtime.checkpoint import TORCH
+from parity_lib.runtime.host import open_worker
+from parity_lib.runtime.lengths import context_length
+from parity_lib.runtime.passes import Pass
+from parity_lib.runtime.provenance import detokenize
+from parity_lib.runtime.record import recorded_parameters
+from parity_lib.runtime.runner import Load
+from parity_lib.runtime.sides import checkpoint_of
+from parity_lib.techniques.sampling.drafter import drafter_path
+from parity_lib.techniques.sampling.evidence import SAMPLED
+from parity_lib.techniques.server.caller import Caller
+from parity_lib.techniques.server.client import Client
+from parity_lib.techniques.server.codec import TextCodec
+from parity_lib.techniques.server.detection import connect
+from parity_lib.techniques.server.dialects import Dialect
+from parity_lib.techniques.server.evidence import SERVER, UNSTATED, ServerLog
+from parity_lib.techniques.server.parameters import ServerParameters, ServerThresholds
+from parity_lib.techniques.server.passes import Passes
+from parity_lib.techniques.server.probes import probe
+from parity_lib.techniques.server.tokenization import Tokenization
+from parity_lib.techniques.speculative.drafting import drafting_of
+from parity_lib.techniques.speculative.evidence import DRAFTER
+from parity_lib.workloads import Workload
+
+VERSION = re.compile(r"v?\d{1,4}(\.\d{1,4}){1,2}(?!\.?\d)|b\d{1,6}\b")
+"""Of all that a server says of itself, only a number such as 0.24.0 or b9222 is kept."""
+
+
+def open_server(settings: ServerParameters) -> Dialect:
+    client = Client(parse_engine(settings.candidate).source, settings.request_timeout, settings.retries)
+    server = connect(client, settings.served_model, settings.model)
+    server.facts["version"] = server.facts.get("version") or server.require_answer().version
+    server.choose_extras()
+    return server
+
+
+def record_server(
+    workload: Workload, inputs: Inputs, settings: ServerParameters, listed: Sequence[Pass], portable: bool
+) -> Recording:
+    """The usual passes are made in a server's own order, and any others after them."""
+    wanted = {each.spec.id for each in listed}
+    others = [each for each in listed if each.spec.id not in known_passes()]
+    if ALONE.id not in wanted or any(each.run or each.spec.kind != "greedy" for each in others):
+        raise ParityError(
+            "a server needs parity.passes.decode() among the passes, and takes no pass that has its own run"
+        )
+    if inputs.task != "causal":
+        raise ParityError(f'a server is checked on what it generates, and "{settings.model}" does not generate')
+    checkpoint, server = checkpoint_of(settings, "reference"), open_server(settings)
+    if server.facts.get("width") not in (None, inputs.vocab_size):
+        raise ParityError(
+            f"the vocabularies do not match: the server's model has {server.facts['width']} "
+            f"tokens, and the reference {inputs.vocab_size}; set model to the one that it serves"
+        )
+    scratch_files = ScratchFiles(Scratch())
+    with open_worker(TORCH, "model") as worker:
+        words = TextCodec(worker, checkpoint)
+        caller = Caller(server, probe(server, words, inputs.stop_ids, settings.dtype == "float32"), words, inputs)
+        steps, spelt = Passes(caller, settings, context_length(checkpoint), wanted), Tokenization(caller)
+        passes = steps.one_at_a_time()
+        outputs = _fingerprint(passes)
+        passes += filter(None, [steps.concurrently() if BATCH.id in wanted else None, *map(steps.other, others)])
+        passes += filter(None, [steps.sampled(scratch_files) if SAMPLED.id in wanted else None])
+        steps.attempt("tokenizing", partial(spelt.compare, workload, inputs))
+    steps.attempt("a last request", server.require_answer)
+    found, items = caller.probe, [item for output in passes for item in output.items]
+    mixed = (found.disagreement or 0) > ServerThresholds().float32_disagreement
+    lists = [output.listed for output in passes if output.listed]
+    written, decimals = formats(lists) if lists else ("float32", None)
+    precision = coarsest({settings.dtype, written, server.cache, "float16" if mixed else "float32"})
+    assert precision is not None
+    recording = Recording(
+        side=_describe(server, settings),
+        parameters=recorded_parameters(settings, workload),
+        workload=workload,
+        inputs=inputs,
+        own=spelt.own,
+        runs=[Run(asked=settings.dtype, precision=precision, outputs=written, passes=passes)],
+        notes=[*steps.remarks(), *spelt.notes],
+    )
+    log = ServerLog(
+        kind=server.kind,
+        probe=found,
+        exchanges=caller.exchanges,
+        flaws=dict(caller.flaws),
+        positions=caller.positions,
+        decimals=decimals,
+        counts=spelt.counts,
+        trials=spelt.trials,
+        refused=spelt.refused,
+        hidden=sorted(words.added - set(inputs.stop_ids)) if any(item.inferred for item in items) else [],
+        outputs=outputs,
+        overlap=steps.overlap,
+        failed=steps.failed,
+    )
+    SERVER.put(recording, log)
+    recording.words = detokenize(checkpoint, inputs, items, [])
+    if not portable:
+        _score_drafter(recording, settings, scratch_files)
+        recording._scratch = scratch_files
+    return recording
+
+
+def _fingerprint(passes: list[PassOutput]) -> str:
+    numbers = [[fingerprint_array(values) for _, values in output.listed or []] for output in passes]
+    return fingerprint_value([numbers, [[item.targets for item in output.items] for output in passes]])
+
+
+def _describe(server: Dialect, settings: ServerParameters) -> Provenance:
+    """A name that only the server gave is not kept: it may be a path, or repeat the address."""
+    version = VERSION.match(str(server.facts.get("version")))
+    named = server.model in (settings.served_model, settings.model)
+    drafter = {DRAFTER: public_name(settings.draft)} if settings.draft else {}
+    return Provenance(
+        engine=server.kind,
+        model=public_name(server.model) if named else UNSTATED,
+        device=UNSTATED,
+        fingerprints={"code": fingerprint_code()},
+        environment={server.kind: version[0]} if version else {},
+        details=drafter,
+    )
+
+
+def _score_drafter(recording: Recording, settings: Settings, scratch_files: ScratchFiles) -> None:
+    """With the drafter's logits, a sample can be tested for a lean toward it."""
+    drafting, output = drafting_of(settings), recording.runs[0].find("sampled")
+    if output is None or drafting is None or drafting.checkpoint is None:
+        return
+    (folder := scratch_files.folder(settings.dtype)).mkdir()
+    with open_worker(TORCH, "drafter") as worker:
+        worker.load(Load(TORCH, drafting.checkpoint, "float32", settings.device), recording.inputs)
+        for item in track(output.items, "the drafter"):
+            worker.score(item.span(recording.inputs), drafter_path(folder, item.key), None, True)

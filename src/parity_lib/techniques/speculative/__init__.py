@@ -1,0 +1,1 @@
+"""Speculative decoding: drafts, rewinds and stop tokens inside a block."""

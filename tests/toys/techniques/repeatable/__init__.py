@@ -1,0 +1,1 @@
+"""Does the same request give the same bits each time?"""
