@@ -30,7 +30,7 @@ from parity_lib.report import dependencies, sources
 from parity_lib.report.folder import publish, result_files
 from parity_lib.review.verify import verify
 from parity_lib.runtime.checkpoint import Checkpoint
-from parity_lib.suite import cluster, inputs, local, parcels, stamp
+from parity_lib.suite import bundles, cluster, inputs, local, stamp
 from parity_lib.suite.outcome import Outcome, worst_status
 from parity_lib.suite.plan import Entry
 from parity_lib.suite.programs import prepare, serving
@@ -482,23 +482,23 @@ class TestACluster:
 
     def test_what_cannot_travel_gets_a_message(self, project, tmp_path, monkeypatch):
         def pack(**parameters):
-            return parcels.pack(Entry(name="a", notebook="own.ipynb", parameters=parameters), project / "a", False)
+            return bundles.pack(Entry(name="a", notebook="own.ipynb", parameters=parameters), project / "a", False)
 
         monkeypatch.chdir(project)
         (outside := tmp_path / "outside.jsonl").write_text(json.dumps("a"))
         with pytest.raises(ParityError, match="outside the folder of the plan"):
             pack(workload="../outside.jsonl")
-        parcel = pack(workload=str(outside))
-        assert {"own.ipynb", "port.py", "helper.py", "kernels/fused.cu", "model/config.json"} <= parcel.files.keys()
-        assert not {"reports.yml", "table.bin", "cases.jsonl"} & parcel.files.keys()
+        bundle = pack(workload=str(outside))
+        assert {"own.ipynb", "port.py", "helper.py", "kernels/fused.cu", "model/config.json"} <= bundle.files.keys()
+        assert not {"reports.yml", "table.bin", "cases.jsonl"} & bundle.files.keys()
         for change, message in ((append, "is another on the worker"), (Path.unlink, "is not on the worker")):
             change(outside)
             with pytest.raises(ParityError, match=message):
-                parcels.unpack(parcel, tmp_path / "report")
-        parcel.code = "other"
+                bundles.unpack(bundle, tmp_path / "report")
+        bundle.code = "other"
         with pytest.raises(ParityError, match="another version of parity"):
-            parcels.unpack(parcel, tmp_path / "report")
-        monkeypatch.setattr(parcels, "MOST_BYTES", 10_000)
+            bundles.unpack(bundle, tmp_path / "report")
+        monkeypatch.setattr(bundles, "MOST_BYTES", 10_000)
         with pytest.raises(ParityError, match='with "good", its files are over'):
             pack()
 

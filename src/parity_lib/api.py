@@ -126,7 +126,7 @@ def check_faults(**parameters: Any) -> Result:
 
     def gather(settings: Settings) -> Evidence:
         chosen, workload = choose_plants(settings), choose_workload(settings)
-        bench = PlantRunner(workload, tokenize(workload, settings), chosen, settings)
-        return bench.evidence([bench.run(entry) for entry in chosen])
+        runner = PlantRunner(workload, tokenize(workload, settings), chosen, settings)
+        return runner.evidence([runner.run(entry) for entry in chosen])
 
     return conclude(Settings(**SCOREBOARD_DEFAULTS | parameters), gather)

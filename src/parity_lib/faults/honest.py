@@ -18,7 +18,7 @@ BUCKET = 16
 
 @honest("uses eager attention where the reference uses SDPA")
 def eager_attention(site: Site) -> None:
-    some([site.model] * (site.config._attn_implementation != "eager"), "attention but the eager one")
+    some(([site.model] if site.config._attn_implementation != "eager" else []), "attention but the eager one")
     site.model.set_attn_implementation("eager")
 
 

@@ -26,7 +26,7 @@ def _with_template(site: Site, before: str, after: str, what: str) -> tuple[Any,
     template = some([tokenizer.chat_template] * isinstance(tokenizer.chat_template, str), "chat template")[0]
     right = tokenizer.apply_chat_template(CHAT, tokenize=False)
     tokenizer.chat_template = before + template + after
-    some([tokenizer] * (tokenizer.apply_chat_template(CHAT, tokenize=False) != right), what)
+    some(([tokenizer] if tokenizer.apply_chat_template(CHAT, tokenize=False) != right else []), what)
     return site.model, tokenizer
 
 
@@ -46,7 +46,7 @@ def pre_tokenizer_replaced(site: Site) -> tuple[Any, Any]:
     backend = some(filter(None, [getattr(tokenizer, "backend_tokenizer", None)]), "pre-tokenizer")[0]
     right, steps = tokenizer.encode(text), [pre_tokenizers.Split(" ", "isolated"), backend.pre_tokenizer]
     backend.pre_tokenizer = pre_tokenizers.Sequence([step for step in steps if step is not None])
-    some([tokenizer] * (tokenizer.encode(text) != right), "token that holds a space")
+    some(([tokenizer] if tokenizer.encode(text) != right else []), "token that holds a space")
     return site.model, tokenizer
 
 

@@ -144,7 +144,7 @@ def logit_cap_ignored(site: Site) -> None:
 def head_lost_to_tying(site: Site) -> None:
     head, embeddings = _end(site, "output"), _end(site, "input").weight
     untied = head.weight.shape == embeddings.shape and not torch.equal(head.weight, embeddings)
-    site.set(some([head] * untied, "head of its own")[0], "weight", embeddings)
+    site.set(some(([head] if untied else []), "head of its own")[0], "weight", embeddings)
 
 
 def feed_forward(layer: Any) -> list[tuple[Any, str]]:

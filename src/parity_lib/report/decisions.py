@@ -50,7 +50,7 @@ def most_moved(result: Result, count: int = 3) -> Table:
                 {
                     "precision": comparison.precision,
                     "case": row.case,
-                    "text": state[:LONGEST_STATE] + "…" * (len(state) > LONGEST_STATE),
+                    "text": state[:LONGEST_STATE] + ("…" if len(state) > LONGEST_STATE else ""),
                     "option": row.choices[option],
                     "reference's probability": row.p_reference[option],
                     "stock − reference": row.p_stock[option] - row.p_reference[option],

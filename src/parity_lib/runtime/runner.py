@@ -139,4 +139,4 @@ class WeightMismatch:
 
 
 class WeightMismatchError(Exception):
-    """Its one argument is a `Misfit`."""
+    """Its one argument is a `WeightMismatch`."""

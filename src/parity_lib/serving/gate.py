@@ -39,7 +39,7 @@ def read_claim(folder: Path, runtime: str | None = None, mtp: bool | None = None
     if not os.path.lexists(path):
         if (other := folder / PROOFS[not mtp]).exists():
             _require_runtime(Proof.read(other), other, runtime)
-        how = f"{PROVE}{' -p draft mtp' * mtp}" if runtime != TENSTORRENT else "prove it in that mode"
+        how = (f"{PROVE} -p draft mtp" if mtp else PROVE) if runtime != TENSTORRENT else "prove it in that mode"
         raise ParityError(f'"{folder}" has no {path.name}, so it has no equivalence evidence with MTP {mode}; {how}')
     proof = Proof.read(path)
     if lack := _lack(proof, manifest):

@@ -66,7 +66,7 @@ def _vllm(launch: Launch) -> list[str]:
     command += [f"--served-model-name={launch.name}", "--enable-prompt-tokens-details"]
     command += ["--max-model-len", str(launch.context)] if launch.context else []
     command += ["--speculative-config", MTP_CONFIG] if launch.mtp else []
-    return command + ["--trust-remote-code"] * launch.trust_remote_code
+    return command + (["--trust-remote-code"] if launch.trust_remote_code else [])
 
 
 def _llama_cpp(launch: Launch) -> list[str]:
@@ -81,9 +81,9 @@ def _mlx(launch: Launch) -> list[str]:
     if launch.mtp:
         raise ParityError("mlx-lm drops the MTP head when it loads a model, so it cannot run with MTP on")
     command = [sys.executable, "-P", "-m", "parity_lib.engines.mlx.server", "--model", str(launch.model)]
-    command += ["--dtype", launch.dtype, f"--name={launch.name}", *["--cpu"] * launch.on_cpu]
+    command += ["--dtype", launch.dtype, f"--name={launch.name}", *(["--cpu"] if launch.on_cpu else [])]
     command += ["--max-model-len", str(launch.context)] if launch.context else []
-    return command + ["--trust-remote-code"] * launch.trust_remote_code
+    return command + (["--trust-remote-code"] if launch.trust_remote_code else [])
 
 
 def find_program(runtime: str) -> str | None:

@@ -11,9 +11,9 @@ from typing import Any
 
 from parity_lib.common.errors import ParityError, needs_extra
 from parity_lib.common.privacy import foreign
+from parity_lib.suite.bundles import deliver, pack
 from parity_lib.suite.local import failed, make_way, say
 from parity_lib.suite.outcome import Outcome
-from parity_lib.suite.parcels import deliver, pack
 from parity_lib.suite.plan import Entry
 from parity_lib.suite.worker import work
 
@@ -94,11 +94,11 @@ def _place(job: Job, workers: Workers, busy: set[str], client: Any, force: bool,
         raise ParityError(_nobody(job, workers, wait))
     if free := [address for address in able if address not in busy]:
         make_way(job.folder)
-        parcel = pickle.dumps(pack(job.entry, job.folder, force))
+        bundle = pickle.dumps(pack(job.entry, job.folder, force))
         job.address = min(free, key=lambda address: len(workers[address]["resources"]))
         job.worker = str(workers[job.address]["name"])
         executor = client.get_executor(workers=[job.address], resources=job.resources or None, pure=False)
-        job.future = executor.submit(work, parcel)
+        job.future = executor.submit(work, bundle)
         say(job.entry, f"sent to worker {job.worker}")
 
 

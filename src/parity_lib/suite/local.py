@@ -39,7 +39,9 @@ def _run(entry: Entry, folder: Path, force: bool) -> Outcome:
     make_way(folder)
     parameters, inputs = entry.resolved(), find_inputs(entry)
     stamp = take_stamp(entry, parameters, inputs)
-    reasons = chain(["--force was given"] * force, reasons_to_run(entry, parameters, stamp, folder), inputs.unknown)
+    reasons = chain(
+        (["--force was given"] if force else []), reasons_to_run(entry, parameters, stamp, folder), inputs.unknown
+    )
     if reason := next(reasons, None):
         say(entry, f"running, since {reason}")
         with serving(entry.serve) as port:

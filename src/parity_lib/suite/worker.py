@@ -14,10 +14,10 @@ from parity_lib.common.janitor import temporary_folder
 from parity_lib.common.processes import running
 
 SERVE = "import sys; from parity_lib.suite.worker import serve; serve(sys.argv[1])"
-PARCEL, OUTCOME, PROJECT, REPORT = "parcel", "outcome.json", "project", "report"
+BUNDLE, OUTCOME, PROJECT, REPORT = "bundle", "outcome.json", "project", "report"
 
 
-def work(parcel: bytes) -> tuple[str, dict[str, bytes]]:
+def work(bundle: bytes) -> tuple[str, dict[str, bytes]]:
     """The task: it returns the outcome as JSON, and the files of the report's folder."""
     from distributed import get_worker
 
@@ -25,7 +25,7 @@ def work(parcel: bytes) -> tuple[str, dict[str, bytes]]:
     key = worker.get_current_task()
     with temporary_folder(worker.local_directory) as temporary:
         scratch = Path(temporary).absolute()
-        (scratch / PARCEL).write_bytes(parcel)
+        (scratch / BUNDLE).write_bytes(bundle)
         (scratch / PROJECT).mkdir()
         command = ["python", "-P", "-c", SERVE, str(scratch)]
         with running(command, cwd=scratch / PROJECT, stdin=subprocess.PIPE) as process:
@@ -45,16 +45,16 @@ def serve(folder: str) -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     threading.Thread(target=_end_with_worker, daemon=True).start()
     with suppress(KeyboardInterrupt):
+        from parity_lib.suite.bundles import unpack
         from parity_lib.suite.local import failed, run_entry
-        from parity_lib.suite.parcels import unpack
 
         scratch = Path(folder)
-        parcel = pickle.loads((scratch / PARCEL).read_bytes())
+        bundle = pickle.loads((scratch / BUNDLE).read_bytes())
         try:
-            unpack(parcel, scratch / REPORT)
-            outcome = run_entry(parcel.entry, scratch / REPORT, parcel.force)
+            unpack(bundle, scratch / REPORT)
+            outcome = run_entry(bundle.entry, scratch / REPORT, bundle.force)
         except (ParityError, OSError) as error:
-            outcome = failed(parcel.entry, error)
+            outcome = failed(bundle.entry, error)
         (scratch / OUTCOME).write_text(outcome.model_dump_json(), encoding="utf-8")
 
 

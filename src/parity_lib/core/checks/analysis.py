@@ -194,8 +194,12 @@ class Analysis:
             parts = [f"{count(len(table), 'token')} in {cases}"]
             if (forked := self.forks.get(pass_.pass_id)) is not None:
                 parts[0] += f", {tally(forked['verdict'], 'fork') or 'no fork'}"
-        if pass_.listed and pass_.spec.kind != "prefill" and (told := int(pass_.has_logprobs.sum())) < len(table):
-            parts.append(f"{told:,} came with numbers")
+        if (
+            pass_.listed
+            and pass_.spec.kind != "prefill"
+            and (with_logprobs := int(pass_.has_logprobs.sum())) < len(table)
+        ):
+            parts.append(f"{with_logprobs:,} came with numbers")
         if (row := overall(slices, "logits")) is not None:
             scale = "its own mean, and no slice stands out" if self.lossy else "the floor"
             proven = not (self.lossy or pass_.rests_on_tokens)

@@ -28,8 +28,8 @@ def cut_errors(reference: Trace, values: Array, listed: TopLogprobs) -> Errors:
     error = centred(values - expected, listed)
     ranked = np.where(listed.known, expected, -2 * DEPTH)
     p = special.softmax(ranked, axis=1)
-    lean = error - (p * error).sum(axis=1, keepdims=True)
-    kl = np.log1p((p * (np.expm1(lean.clip(max=DEPTH)) - lean)).sum(axis=1))
+    bias = error - (p * error).sum(axis=1, keepdims=True)
+    kl = np.log1p((p * (np.expm1(bias.clip(max=DEPTH)) - bias)).sum(axis=1))
     gap = np.diff(np.take_along_axis(error, np.argsort(-ranked, axis=1)[:, :2], axis=1))[:, 0]
     squares = error**2
     columns = {"bands": (squares.sum(axis=1) / _widths(listed))[:, None], "peak": squares.max(axis=1)}

@@ -20,7 +20,7 @@ def pick_device(name: str) -> str:
 
 
 def _devices() -> list[str]:
-    return ["cuda"] * torch.cuda.is_available() + ["cpu"]
+    return (["cuda"] if torch.cuda.is_available() else []) + ["cpu"]
 
 
 def working_devices() -> list[str]:

@@ -60,7 +60,11 @@ def load(request: Load) -> Runner:
 
 def _devices() -> list[str]:
     """The fastest first."""
-    return ["cuda"] * torch.cuda.is_available() + ["mps"] * torch.backends.mps.is_available() + ["cpu"]
+    return (
+        (["cuda"] if torch.cuda.is_available() else [])
+        + (["mps"] if torch.backends.mps.is_available() else [])
+        + ["cpu"]
+    )
 
 
 def working_devices() -> list[str]:

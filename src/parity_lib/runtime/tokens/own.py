@@ -30,8 +30,8 @@ def compare_tokens(
         if found.ids in right:
             if found.segments != expected.segments:
                 departures.segments[case.id] = (expected.segments, found.segments)
-        elif case.is_templated and (told := mending(case, right)):
-            departures.defaults |= told
+        elif case.is_templated and (mended := mending(case, right)):
+            departures.defaults |= mended
         else:
             differing[case.id] = found.ids
             if case.is_templated and inputs.task == "causal" and _reads_back(tokenizer, expected.ids):

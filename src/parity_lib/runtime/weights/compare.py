@@ -113,7 +113,7 @@ def _regroup(
         total = checksum(after)
         to = next((to for to in ("float32", "float16", "bfloat16") if checksum(before, to) == total), None)
         if to is not None:
-            detail = "is under another name or grouping" + f", rounded to {to}" * (to != "float32")
+            detail = "is under another name or grouping" + (f", rounded to {to}" if to != "float32" else "")
             found = {"fate": "rearranged" if to == "float32" else "rounded", "detail": detail}
     packed = not all(tensor.readable for tensor in after)
     if not found and (packed or (same_size and (reformed or not plain))):

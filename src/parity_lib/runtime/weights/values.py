@@ -78,7 +78,7 @@ def _reshaped(ours: Stored, theirs: Stored) -> dict[str, Any]:
         return {"fate": "quantized", "detail": f"is in {theirs.format}, and {detail}"}
     if ours.size == theirs.size and checksum([ours], theirs.format) == checksum([theirs]):
         return {"fate": "rearranged", "detail": detail}
-    return {"fate": "changed", "detail": detail + ", and other values" * (ours.size == theirs.size)}
+    return {"fate": "changed", "detail": detail + (", and other values" if ours.size == theirs.size else "")}
 
 
 def _differing(ours: Stored, theirs: Stored) -> dict[str, int]:

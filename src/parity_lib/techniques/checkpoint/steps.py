@@ -164,7 +164,7 @@ def _outputs(passes: list[PassComparison] | list[PassOutput], inputs: Inputs) ->
 @step
 def settle_proof(subject: Subject, result: Result) -> str:
     """On a pass, write the manifest and the proof. Otherwise take back any earlier proof of the same thing."""
-    what = f"{subject.runtime} in {subject.given.dtype}{' with MTP on' * subject.mtp}"
+    what = f"{subject.runtime} in {subject.given.dtype}{' with MTP on' if subject.mtp else ''}"
     name, given = public_name(subject.name), subject.given
     if result.verdict == "inconclusive" and (given.limit or given.only):
         return (

@@ -43,8 +43,8 @@ def tapped_modules(model: Any) -> dict[str, tuple[str, Any]]:
     return found
 
 
-def is_layer(tap: str) -> bool:
-    return re.fullmatch(r"layers\.0:in|layers\.\d+:out", tap) is not None
+def is_layer(hook: str) -> bool:
+    return re.fullmatch(r"layers\.0:in|layers\.\d+:out", hook) is not None
 
 
 def first_tensor(values: Any) -> Any:
@@ -70,22 +70,22 @@ class _Watch:
         self.kept: dict[str, Array] = {}
         self.stopped = False
 
-    def __call__(self, tap: str, values: Any) -> None:
+    def __call__(self, hook: str, values: Any) -> None:
         tensor = first_tensor(values)
         if tensor is None or self.stopped:
             return
-        if "int" in str(tensor.dtype) and len(tensor.shape) == 2 and self.embeddings in (None, tap):
+        if "int" in str(tensor.dtype) and len(tensor.shape) == 2 and self.embeddings in (None, hook):
             self.stopped = bool(self.ids) and len(self.ids[0]) != len(tensor)  # its rows are no longer the same ones
-            self.embeddings = tap
+            self.embeddings = hook
             self.ids += [] if self.stopped else [np.array(tensor.tolist())]
-        elif self.ids and tensor.shape[-1:] != (self.width,) and (self.bytes < MOST_BYTES or is_layer(tap)):
-            self._keep(tap, by_position(tensor, *self.ids[-1].shape))
+        elif self.ids and tensor.shape[-1:] != (self.width,) and (self.bytes < MOST_BYTES or is_layer(hook)):
+            self._keep(hook, by_position(tensor, *self.ids[-1].shape))
 
-    def _keep(self, tap: str, copy: Array | None) -> None:
+    def _keep(self, hook: str, copy: Array | None) -> None:
         if copy is not None:
             kept = self.kept.setdefault(_digest(copy), copy)
             self.bytes += copy.nbytes * (kept is copy)
-            self.seen[tap].append(kept)
+            self.seen[hook].append(kept)
 
     def of(self, ids: tuple[int, ...]) -> dict[str, Array]:
         """What was seen at as many of these tokens as it ran in one stretch, whatever padding came before."""
@@ -96,8 +96,8 @@ class _Watch:
         runs = [(shared_length(stream[row, at:].tolist(), list(ids)), row, at) for row, at in starts]
         length, row, at = max(runs, key=lambda run: run[0], default=(0, 0, 0))
         return {
-            tap: np.concatenate([part[row] for part in parts])[at : at + length]
-            for tap, parts in self.seen.items()
+            hook: np.concatenate([part[row] for part in parts])[at : at + length]
+            for hook, parts in self.seen.items()
             if length and [part.shape[1] for part in parts] == [each.shape[1] for each in self.ids]
         }
 
@@ -118,13 +118,13 @@ def watch(
         logits = None if decoding else span_logits(runner, span)
         if decoding and runner.generate:
             list(runner.generate(*decoding))
-    taps = seen.of(span.ids)
-    length = next((len(values) for tap, values in taps.items() if is_layer(tap)), 0)
+    hooks = seen.of(span.ids)
+    length = next((len(values) for hook, values in hooks.items() if is_layer(hook)), 0)
     if not length:
         return 0
     if logits is not None and length == len(span.ids):
-        taps[LOGITS] = logits
-    _save(taps, path)
+        hooks[LOGITS] = logits
+    _save(hooks, path)
     return length
 
 
@@ -155,7 +155,9 @@ def _digest(values: Array) -> str:
     return f"{fingerprint_array(values)['sha256']} {values.shape}"
 
 
-def _save(taps: dict[str, Array], path: Path) -> None:
+def _save(hooks: dict[str, Array], path: Path) -> None:
     """One module's output is often the next one's input, and is written once."""
-    digests = {tap: _digest(values) for tap, values in taps.items()}
-    save_file({digests[tap]: np.ascontiguousarray(taps[tap]) for tap in taps}, path, {"taps": json.dumps(digests)})
+    digests = {hook: _digest(values) for hook, values in hooks.items()}
+    save_file(
+        {digests[hook]: np.ascontiguousarray(hooks[hook]) for hook in hooks}, path, {"hooks": json.dumps(digests)}
+    )

@@ -60,7 +60,7 @@ def _ruled_out(lineup: Lineup, thresholds: DiagnosisThresholds) -> str:
         name = trial.changes[0].suspect
         clear[name] = clear.get(name, True) and fit(lineup, trial).size >= CLEAR * thresholds.signature_share
     faint = [name.replace("_", " ") for name in clear if not clear[name]]
-    hiding = f"; a small fault in any of these could still hide: {', '.join(faint)}" * bool(faint)
+    hiding = f"; a small fault in any of these could still hide: {', '.join(faint)}" if faint else ""
     return f"its error follows no suspect, which rules out {count(sum(clear.values()), 'small fault')}{hiding}"
 
 
@@ -124,7 +124,9 @@ def _tokens(evidence: Evidence) -> Iterator[str]:
     pairs, (case, where) = list(evidence.mismatches.values()), shortest_mismatch(evidence.mismatches)
     expected, found = evidence.mismatches[case]
     if all(theirs[1:] == ours for ours, theirs in pairs):
-        how = f"puts the token {found[0]} before its input" + ", which has it already" * (found[:1] == expected[:1])
+        how = f"puts the token {found[0]} before its input" + (
+            ", which has it already" if found[:1] == expected[:1] else ""
+        )
     elif all(theirs == ours[1:] for ours, theirs in pairs):
         how = f"leaves out the token {expected[0]} that begins the reference's input"
     elif all(theirs[:-1] == ours for ours, theirs in pairs):
@@ -160,7 +162,7 @@ def _named(
 ) -> Iterator[str]:
     best, found = trials[0], fit(lineup, trials[0])
     suspects = [change for change in best.changes if change.suspect != TENSORS]
-    parts = [_tensors(diagnosis)] * (len(suspects) < len(best.changes))
+    parts = [_tensors(diagnosis)] if len(suspects) < len(best.changes) else []
     parts += [f"The candidate {', and '.join(map(claim, suspects))}"] if suspects else []
     proof = (
         f"With {'that change' if len(best.changes) == 1 else 'those changes'} the reference reproduces it: the error "
@@ -199,7 +201,8 @@ def _settings(diagnosis: Diagnosis) -> Iterator[str]:
         for name, (ours, theirs) in diagnosis.settings.items()
     ]
     if listed:
-        yield f"It loaded the setting{'s' * (len(listed) > 1)} {'; '.join(listed[:MOST_LISTED])}{_more(len(listed))}."
+        noun = "settings" if len(listed) > 1 else "setting"
+        yield f"It loaded the {noun} {'; '.join(listed[:MOST_LISTED])}{_more(len(listed))}."
 
 
 def _tensors(diagnosis: Diagnosis) -> str:
@@ -208,7 +211,11 @@ def _tensors(diagnosis: Diagnosis) -> str:
 
 
 def _more(total: int) -> str:
-    return f"; and {total - MOST_LISTED:,} more differ{'s' * (total == MOST_LISTED + 1)}" * (total > MOST_LISTED)
+    return (
+        f"; and {total - MOST_LISTED:,} more differ{'s' if total == MOST_LISTED + 1 else ''}"
+        if total > MOST_LISTED
+        else ""
+    )
 
 
 def _location(location: Location, thresholds: DiagnosisThresholds) -> str:
@@ -221,9 +228,9 @@ def _location(location: Location, thresholds: DiagnosisThresholds) -> str:
         ran = f"{location.layers - len(location.skipped)} of the reference's {location.layers} layers"
         return f"The candidate was not seen to run layer {location.skipped[0]} {where}: it ran {ran}."
     place = stage_name(location, first)
-    if tap := first_activation(location, first, thresholds):
-        around, _, name = tap.module.rpartition(".")
-        place += f", in {around} before {name}" if tap.entering and around else f", in {tap.module}"
+    if hook := first_activation(location, first, thresholds):
+        around, _, name = hook.module.rpartition(".")
+        place += f", in {around} before {name}" if hook.entering and around else f", in {hook.module}"
     size = "is not finite" if ratios[first] > NOT_FINITE else f"is {figure(ratios[first])} times its floor"
     others = np.delete(ratios, first) > thresholds.ratio[location.precision]
     rest = "Nothing else comes near it"
@@ -254,5 +261,5 @@ def _shortest(failure: Failure) -> str:
     where = f"{analysis.names[failure.pass_.pass_id]}, {analysis.precision}"
     if not failure.proven:
         return f'No case fails alone. The furthest above its floor is "{case}" ({length}; {where}).'
-    at = f", first at position {failure.position}" * (analysis.evidence.inputs.task in ("causal", "masked"))
+    at = f", first at position {failure.position}" if analysis.evidence.inputs.task in ("causal", "masked") else ""
     return f'The shortest failing case is "{case}" ({length}; {where}){at}.'

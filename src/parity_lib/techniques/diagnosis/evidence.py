@@ -5,7 +5,7 @@ from pydantic import BaseModel, ConfigDict
 
 from parity_lib.common.precision import Precision
 from parity_lib.core.evidence.records import Evidence
-from parity_lib.core.slots import Slot
+from parity_lib.core.slots import Slot, stored_under
 from parity_lib.runtime.weights.diffs import TensorDiff, Value
 
 TENSORS = "its own tensors"
@@ -80,7 +80,7 @@ class Activation(BaseModel):
 class Location(BaseModel):
     """Each stage of the candidate beside the same stage of the reference, both given the same input."""
 
-    model_config = ConfigDict(arbitrary_types_allowed=True)
+    model_config = ConfigDict(populate_by_name=True, arbitrary_types_allowed=True)
 
     precision: Precision
     case: str
@@ -92,7 +92,7 @@ class Location(BaseModel):
     """The layers that the candidate was not seen to run."""
     trimmed: float = 0.0
     """The share of the positions at which rounding may have changed a router's choice."""
-    taps: list[Activation] = []
+    hooks: list[Activation] = stored_under("taps", default=[])
     """Those over the limit, in the order in which they ran."""
 
 

@@ -49,16 +49,16 @@ def for_detection(passages: Iterable[Passage]) -> list[Passage]:
     return _within([longest, *sorted(others, key=lambda each: -_yield(each))], DETECTOR_TOKENS)
 
 
-def detection(bench: SuspectRunner, chosen: Sequence[Passage], analysis: Analysis) -> Lineup:
+def detection(suspect_runner: SuspectRunner, chosen: Sequence[Passage], analysis: Analysis) -> Lineup:
     # With one short row for each case, any bias of rounding would pass for the bias of some suspect.
     one_row = analysis.evidence.inputs.task in ("classifier", "decision")
-    probe = Probe(bench, chosen, analysis.precision, analysis.limit, unbiased=one_row)
+    probe = Probe(suspect_runner, chosen, analysis.precision, analysis.limit, unbiased=one_row)
     trial_runs = [
-        Probe(bench, [each], analysis.precision, analysis.limit)
+        Probe(suspect_runner, [each], analysis.precision, analysis.limit)
         for each in (min(chosen, key=lambda each: each.cost), chosen[0])
     ]
     trials = []
-    for suspect in track([each for each in bench.suspects() if each.detects], "diagnosis: signatures"):
+    for suspect in track([each for each in suspect_runner.suspects() if each.detects], "diagnosis: signatures"):
         for change in [smallest_step(suspect)] if suspect.step else map(suspect.at, suspect.values):
             if not any(too_loud(each, [change]) for each in trial_runs):  # the error's size would have shown it
                 trials.append(probe.trial([change], either_way=suspect.step is not None))
@@ -83,9 +83,14 @@ class Inquiry:
     """Screens every suspect on a few failing cases, and confirms the best on more."""
 
     def __init__(
-        self, bench: SuspectRunner, failure: Failure, passages: dict[int, Passage], diagnosis: Diagnosis, allowance: int
+        self,
+        suspect_runner: SuspectRunner,
+        failure: Failure,
+        passages: dict[int, Passage],
+        diagnosis: Diagnosis,
+        allowance: int,
     ) -> None:
-        self.bench, self.diagnosis, self.analysis = bench, diagnosis, failure.analysis
+        self.suspect_runner, self.diagnosis, self.analysis = suspect_runner, diagnosis, failure.analysis
         self.exact = self.analysis.precision == "float32"
         found = (
             detected(diagnosis.detection, DiagnosisThresholds.of(self.analysis.thresholds))
@@ -126,7 +131,7 @@ class Inquiry:
         return _within([passage for passage, _ in ranked[:needed]], min(NARROW_TOKENS, allowance // EVALUATIONS))
 
     def _probe(self, passages: Sequence[Passage]) -> Probe:
-        return Probe(self.bench, passages, self.analysis.precision, self.analysis.limit)
+        return Probe(self.suspect_runner, passages, self.analysis.precision, self.analysis.limit)
 
     def _close(self, trials: Iterable[SuspectTrial], slack: float = 1.0) -> list[SuspectTrial]:
         lineup = self.narrow.lineup([])
@@ -156,7 +161,9 @@ class Inquiry:
 
     def _listed(self, layer: int | None) -> list[Suspect]:
         """Those that a loaded setting points to come first."""
-        suspects = [each for each in self.bench.suspects(layer) if each.change.suspect in self.leads or not self.leads]
+        suspects = [
+            each for each in self.suspect_runner.suspects(layer) if each.change.suspect in self.leads or not self.leads
+        ]
         self.suspects |= {(each.change.suspect, layer): each for each in suspects}
         return sorted(suspects, key=lambda each: each.setting not in self.search.hints)
 
@@ -186,7 +193,7 @@ class Inquiry:
         changes = list(changes)
         for index, change in enumerate(changes):
             suspect = self.suspects.get((change.suspect, change.layer))
-            if suspect and suspect.step and self.bench.spent + 2 * probe.cost <= self.search.allowance:
+            if suspect and suspect.step and self.suspect_runner.spent + 2 * probe.cost <= self.search.allowance:
                 changes[index] = fit_value(probe, suspect, [change.value], changes[:index] + changes[index + 1 :])
         return changes
 

@@ -26,37 +26,41 @@ def locate(
     reference: Reference,
     weights: Weights | None,
     span: ScoringRequest,
-    taps: Path,
+    hooks: Path,
     precision: Precision,
     case: str,
     mixture: bool,
 ) -> Location | None:
     """Whole layers decide, since an honest port may rescale or reorder what lies inside one."""
-    (exact := taps.with_name("exact")).mkdir()
+    (exact := hooks.with_name("exact")).mkdir()
     runs: list[list[dict[str, Compared]]] = []
     for request in track(_requests(reference, weights, precision), "diagnosis: each layer alone"):
         with reference.open(request) as (worker, _):
             count = worker.apply(count_layers)
-            runs.append([worker.apply(patch, span, taps, whole, exact, not runs) for whole in (True, False)])
+            runs.append([worker.apply(patch, span, hooks, whole, exact, not runs) for whole in (True, False)])
     layers, inside = (_ratios(precision, *compared) for compared in zip(*runs, strict=True))
-    stages = ["layers.0:in", *(f"layers.{layer}:out" for layer in range(count)), *([LOGITS] * (LOGITS in layers))]
+    stages = [
+        "layers.0:in",
+        *(f"layers.{layer}:out" for layer in range(count)),
+        *([LOGITS] if LOGITS in layers else []),
+    ]
     skipped = [layer for layer in range(count) if f"layers.{layer}:out" not in layers]
     if 2 * len(skipped) > count or not count or ("layers.0:in" not in layers and 0 not in skipped):
         return None
     layers = {"layers.0:in": np.zeros(1)} | {f"layers.{layer}:out": np.full(1, LARGEST) for layer in skipped} | layers
     trimmed, stage, found = CHANGED_EXPERTS * (mixture and precision != "float32"), 0, []
-    for tap, ratios in inside.items():
-        layer = LAYER.match(tap)
+    for hook, ratios in inside.items():
+        layer = LAYER.match(hook)
         stage = int(layer[1]) + 1 if layer else count + 1 if stage else 0
         # The edges of a stage say no more than the stage does.
-        edge = tap == LOGITS or (layer is not None and layer[2] == ":")
+        edge = hook == LOGITS or (layer is not None and layer[2] == ":")
         if not edge and (ratio := float(pooled(ratios, trimmed))) > Thresholds().ratio[precision]:
             found.append(
-                Activation(stage=stage, module=runs[0][1][tap].module, entering=tap.endswith(":in"), ratio=ratio)
+                Activation(stage=stage, module=runs[0][1][hook].module, entering=hook.endswith(":in"), ratio=ratio)
             )
-    table = np.stack([np.broadcast_to(layers[tap], len(span.ids)) for tap in stages]).astype(np.float32)
+    table = np.stack([np.broadcast_to(layers[hook], len(span.ids)) for hook in stages]).astype(np.float32)
     return Location(
-        precision=precision, case=case, layers=count, ratios=table, skipped=skipped, trimmed=trimmed, taps=found
+        precision=precision, case=case, layers=count, ratios=table, skipped=skipped, trimmed=trimmed, hooks=found
     )
 
 
@@ -72,12 +76,12 @@ def _ratios(
 ) -> dict[str, Array]:
     """A floor is at least its median over the positions, and at least the cost of writing the values down."""
     ratios = {}
-    for tap in (tap for tap in errors if tap in stock and tap in shifted):
-        floor = np.maximum(stock[tap].error, rounding_error(1.0, precision) ** 2 * errors[tap].size)
-        if is_honest(shifted[tap].error.mean(), floor.mean()):
-            floor = np.maximum(floor, shifted[tap].error)
+    for hook in (hook for hook in errors if hook in stock and hook in shifted):
+        floor = np.maximum(stock[hook].error, rounding_error(1.0, precision) ** 2 * errors[hook].size)
+        if is_honest(shifted[hook].error.mean(), floor.mean()):
+            floor = np.maximum(floor, shifted[hook].error)
         floor = np.where(np.isfinite(floor) & (floor < 1e20), floor, 0)
-        ratios[tap] = np.sqrt(errors[tap].error / np.maximum(floor, max(float(np.median(floor)), 1e-30))).clip(
+        ratios[hook] = np.sqrt(errors[hook].error / np.maximum(floor, max(float(np.median(floor)), 1e-30))).clip(
             max=LARGEST
         )
     return ratios

@@ -1,4 +1,4 @@
-"""Run the torch reference with the candidate's values put in at each tap, so that no error is handed on."""
+"""Run the torch reference with the candidate's values put in at each hook, so that no error is handed on."""
 
 import json
 from collections.abc import Callable
@@ -21,7 +21,7 @@ HUGE = 1e30
 
 @dataclass(frozen=True)
 class Compared:
-    """One tap. The arrays have a mean square for each position."""
+    """One hook. The arrays have a mean square for each position."""
 
     module: str
     error: Array
@@ -29,35 +29,35 @@ class Compared:
 
 
 def patch(
-    runner: Runner, span: ScoringRequest, taps: Path, whole_layers: bool, exact: Path, first: bool
+    runner: Runner, span: ScoringRequest, hooks: Path, whole_layers: bool, exact: Path, first: bool
 ) -> dict[str, Compared]:
     """The `first` run is the float32 one: it is compared with the candidate, and leaves its values in `exact`.
 
-    Any later run is compared with those, and so gives each tap's floor. The taps come in the order in which they ran.
+    Any later run is compared with those, and so gives each hook's floor. The hooks come in the order in which they ran.
     """
     found: dict[str, Compared] = {}
-    with safe_open(taps, "np") as file, ExitStack() as stack:
-        stored = json.loads(file.metadata()["taps"])
+    with safe_open(hooks, "np") as file, ExitStack() as stack:
+        stored = json.loads(file.metadata()["hooks"])
 
-        def compare(tap: str, module: str, own: Array | None) -> Array | None:
-            theirs, path = file.get_tensor(stored[tap]), exact / f"{whole_layers}-{list(stored).index(tap)}.npy"
-            if own is None or own.shape != theirs.shape or tap in found or not (first or path.exists()):
+        def compare(hook: str, module: str, own: Array | None) -> Array | None:
+            theirs, path = file.get_tensor(stored[hook]), exact / f"{whole_layers}-{list(stored).index(hook)}.npy"
+            if own is None or own.shape != theirs.shape or hook in found or not (first or path.exists()):
                 return None
             if first:
                 np.save(path, own)
             expected, other = (own, theirs) if first else (np.load(path), own)
-            found[tap] = _compared(module, expected, other, tap == LOGITS)
+            found[hook] = _compared(module, expected, other, hook == LOGITS)
             return theirs
 
-        def put(tap: str, module: str, tensor: Any) -> Any:
+        def put(hook: str, module: str, tensor: Any) -> Any:
             own = by_position(tensor, 1, len(span.ids))
-            theirs = compare(tap, module, None if own is None else own[0])
+            theirs = compare(hook, module, None if own is None else own[0])
             return tensor if theirs is None else tensor.new_tensor(theirs).reshape(tensor.shape)
 
         for name, (path, module) in tapped_modules(runner.model).items():
             for side, attach in (("in", _entering), ("out", _leaving)):
-                if (tap := f"{name}:{side}") in stored and (is_layer(tap) or not whole_layers):
-                    stack.callback(attach(module, lambda tensor, tap=tap, path=path: put(tap, path, tensor)).remove)
+                if (hook := f"{name}:{side}") in stored and (is_layer(hook) or not whole_layers):
+                    stack.callback(attach(module, lambda tensor, hook=hook, path=path: put(hook, path, tensor)).remove)
         logits = span_logits(runner, span)
         if LOGITS in stored:
             compare(LOGITS, "the logits", logits)
@@ -76,19 +76,19 @@ def _swapped(values: Any, put: Callable[..., Any]) -> Any:
 
 
 def _entering(module: Any, put: Callable[..., Any]) -> Any:
-    def hook(_module: Any, given: tuple[Any, ...], options: dict[str, Any]) -> Any:
+    def handle(_module: Any, given: tuple[Any, ...], options: dict[str, Any]) -> Any:
         swap = _swapped([*given, *options.values()], put)
         return tuple(map(swap, given)), {name: swap(value) for name, value in options.items()}
 
-    return module.register_forward_pre_hook(hook, with_kwargs=True)
+    return module.register_forward_pre_hook(handle, with_kwargs=True)
 
 
 def _leaving(module: Any, put: Callable[..., Any]) -> Any:
-    def hook(_module: Any, _given: Any, output: Any) -> Any:
+    def handle(_module: Any, _given: Any, output: Any) -> Any:
         swap = _swapped(output, put)
         return tuple(map(swap, output)) if type(output) is tuple else swap(output)
 
-    return module.register_forward_hook(hook)
+    return module.register_forward_hook(handle)
 
 
 def _compared(module: str, expected: Array, other: Array, logits: bool) -> Compared:

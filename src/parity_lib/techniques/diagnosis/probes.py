@@ -166,11 +166,11 @@ def open_suspects(
     with reference.open(request) as (worker, loaded):
         how = [fingerprint_code("faults"), astuple(replace(request.weights, folder=None))]
         key = [reference.identity, how, loaded.environment, loaded.device, loaded.canary]
-        yield (bench := SuspectRunner(worker, fingerprint_value(key), reference.scratch.path, tensors))
+        yield (suspect_runner := SuspectRunner(worker, fingerprint_value(key), reference.scratch.path, tensors))
         if worker.canary() != loaded.canary:
             cast(Any, worker).close()
             raise ParityError("a suspect left the reference changed; it must make every change through its site")
-    bench.save()
+    suspect_runner.save()
 
 
 class Probe:
@@ -178,14 +178,14 @@ class Probe:
 
     def __init__(
         self,
-        bench: SuspectRunner,
+        suspect_runner: SuspectRunner,
         passages: Sequence[Passage],
         precision: Precision,
         limit: float,
         unbiased: bool = False,
     ) -> None:
         """`unbiased` leaves out what all rows have in common."""
-        self.bench, self.passages, self.precision = bench, list(passages), precision
+        self.suspect_runner, self.passages, self.precision = suspect_runner, list(passages), precision
         self.unbiased = unbiased
         seen = np.concatenate([each.seen for each in passages])
         self.base = self._outputs([])
@@ -207,7 +207,7 @@ class Probe:
         return sum(each.cost for each in self.passages)
 
     def _outputs(self, changes: Sequence[Change]) -> Array:
-        return self._joined(self.bench.read(changes, self.passages))
+        return self._joined(self.suspect_runner.read(changes, self.passages))
 
     def _joined(self, parts: Sequence[Array]) -> Array:
         width = self.passages[0].seen.shape[1]

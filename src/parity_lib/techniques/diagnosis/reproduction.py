@@ -74,8 +74,8 @@ def _lines(evidence: Evidence, changes: dict[str, Any], last: str) -> str:
     ]
     wrapped = textwrap.wrap(", ".join(arguments), WIDTH, break_long_words=False, break_on_hyphens=False)
     body = "\n".join(f"    {line}" for line in wrapped).replace(SPACE, " ")
-    missing = ["each path that begins with …"] * ("…/" in body) + ["the address"] * bool(needs_address)
-    hint = f"  # complete {' and '.join(missing)}" * bool(missing)
+    missing = (["each path that begins with …"] if "…/" in body else []) + (["the address"] if needs_address else [])
+    hint = f"  # complete {' and '.join(missing)}" if missing else ""
     call = "prove" if starts_it else "check"
     return f"import parity_lib as parity\n\nresult = parity.{call}({hint}\n{body},\n)\n{last}"
 

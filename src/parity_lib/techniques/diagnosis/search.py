@@ -96,7 +96,7 @@ class Search:
 
     def values(self, suspect: Suspect) -> list[Value]:
         own, hint = suspect.change.own, self.hints.get(suspect.setting or "")
-        usual = [*suspect.values, *([self.onset] * (suspect.onset and self.onset > 0))]
+        usual = [*suspect.values, *([self.onset] if suspect.onset and self.onset > 0 else [])]
         usual += [smallest_step(suspect).value] if suspect.step else []
         # A setting that the suspect cannot take, such as an activation that it does not know, is no hint.
         if hint in usual or (isinstance(hint, int | float) and hint > 0):
@@ -131,7 +131,7 @@ class Search:
         return [self.probe.trial([*fixed, each]) for each in changes] if self._affords(len(changes), suspect) else []
 
     def _affords(self, trials: int, suspect: Suspect) -> bool:
-        enough = self.probe.bench.spent + trials * self.probe.cost <= self.allowance
+        enough = self.probe.suspect_runner.spent + trials * self.probe.cost <= self.allowance
         self.untried |= set() if enough else {suspect.change.suspect}
         return enough
 

@@ -92,7 +92,7 @@ def detected(lineup: Lineup, thresholds: DiagnosisThresholds) -> list[Fit]:
         if each.freedom < thresholds.fewest_cases - 1 and not shown(each, share):
             # It touches too few stretches to count them. Positions are less independent, so it must account for more.
             each, share = fit(lineup, trial, singly=True), MOST
-        found += [each] * bool(shown(each, share))
+        found += [each] if shown(each, share) else []
     return sorted(found, key=lambda each: -each.share)
 
 

@@ -21,9 +21,9 @@ def failing_stages(location: Location, thresholds: DiagnosisThresholds) -> list[
 
 
 def first_activation(location: Location, stage: int, thresholds: DiagnosisThresholds) -> Activation | None:
-    taps = [tap for tap in location.taps if tap.stage == stage]
-    found = _standing_out(np.array([tap.ratio for tap in taps]), thresholds.ratio[location.precision])
-    return taps[found[0]] if len(found) else None
+    hooks = [hook for hook in location.hooks if hook.stage == stage]
+    found = _standing_out(np.array([hook.ratio for hook in hooks]), thresholds.ratio[location.precision])
+    return hooks[found[0]] if len(found) else None
 
 
 def only_layer(location: Location | None, thresholds: DiagnosisThresholds) -> int | None:

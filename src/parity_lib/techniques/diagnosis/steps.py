@@ -120,8 +120,8 @@ class _Sides:
             alone(pass_.items[item].span(self.evidence.inputs, pass_.spec.action_head)),
             pass_.reference.sketch[rows],
         )
-        with open_suspects(self.reference, self.weights) as bench:
-            (found,) = bench.worker.apply(read_outputs, [], [(span, None)], {}, None)
+        with open_suspects(self.reference, self.weights) as suspect_runner:
+            (found,) = suspect_runner.worker.apply(read_outputs, [], [(span, None)], {}, None)
         allowed = (analysis.limit if analysis.precision == "float32" else 1) ** 2 * table["logits_floor"][rows].mean()
         if not np.nanmean(np.square(found - expected[:, : found.shape[1]])) <= allowed:
             raise ParityError("that needs a reference which gives the answers of the model's stock code")
@@ -188,7 +188,7 @@ def could_hide_a_fault(result: Result) -> bool:
 
 
 def detect(evidence: Evidence, settings: Settings, reference: Reference | None = None) -> Diagnosis:
-    """Set the first rung's error beside the signature of each suspect that is small enough to hide in it."""
+    """Set the first comparison's error beside the signature of each suspect that is small enough to hide in it."""
     diagnosis, comparison = Diagnosis(), evidence.comparisons[0]
     sides = _Sides(evidence, comparison, settings, reference)
     with _or_note(diagnosis, DETECT):
@@ -198,9 +198,9 @@ def detect(evidence: Evidence, settings: Settings, reference: Reference | None =
             raise ParityError("the candidate shows neither logits nor log-probabilities")
         sides.require_stock(analysis, pass_, min(passages))
         chosen = sides.with_stock(for_detection(passages.values()))
-        with open_suspects(sides.reference, sides.weights) as bench:
-            lineup = detection(bench, chosen, analysis)
-        diagnosis.notes += bench.notes
+        with open_suspects(sides.reference, sides.weights) as suspect_runner:
+            lineup = detection(suspect_runner, chosen, analysis)
+        diagnosis.notes += suspect_runner.notes
         if not lineup.trials or lineup.stretches.max() + 1 < evidence.thresholds.fewest_cases:
             raise ParityError("the cases are too few" if lineup.trials else "no suspect applies to this model")
         diagnosis.detection = lineup
@@ -258,7 +258,7 @@ class _Inspection:
                 live = live if self.sides.comparison.weights != "candidate" else []
                 self.diagnosis.tensors = list({each.name: each for each in (*live, *self.diagnosis.tensors)}.values())
                 self.has_tensors = bool(live)
-            length = worker.apply(watch, span, self._decoding(), inputs.vocab_size, folder / "taps.safetensors")
+            length = worker.apply(watch, span, self._decoding(), inputs.vocab_size, folder / "hooks.safetensors")
         if length > span.start:
             self.watched = (
                 ScoringRequest(span.ids[:length]) if length < len(span.ids) else replace(alone(span), start=0)
@@ -280,8 +280,8 @@ class _Inspection:
             raise ParityError("the candidate does not run it through torch or MLX modules that can be watched")
         sides.require_stock(self.failure.analysis, self.pass_, self.index)
         case, mixture = self.evidence.inputs.cases[self.item.case].id, len(self.pass_.reference.router_margin) > 0
-        taps = sides.scratch.path / "taps.safetensors"
-        self.diagnosis.location = locate(sides.reference, sides.weights, self.watched, taps, precision, case, mixture)
+        hooks = sides.scratch.path / "hooks.safetensors"
+        self.diagnosis.location = locate(sides.reference, sides.weights, self.watched, hooks, precision, case, mixture)
         if self.diagnosis.location is None:
             raise ParityError("its layers are not laid out as the reference's")
 
@@ -289,8 +289,8 @@ class _Inspection:
         sides, evidence, diagnosis = self.sides, self.evidence, self.diagnosis
         sides.require_stock(self.failure.analysis, self.pass_, self.index)
         passages = passages_of(self.pass_, self.failure.analysis.positions[self.pass_.pass_id], evidence.inputs)
-        with open_suspects(sides.reference, sides.weights, sides.scratch.path / "tensors") as bench:
-            ours = bench.worker.apply(read_settings)
+        with open_suspects(sides.reference, sides.weights, sides.scratch.path / "tensors") as suspect_runner:
+            ours = suspect_runner.worker.apply(read_settings)
             differing = (name for name in ours if self.settings.get(name, ours[name]) != ours[name])
             diagnosis.settings = {name: (ours[name], self.settings[name]) for name in sorted(differing)}
             if not passages:
@@ -298,8 +298,8 @@ class _Inspection:
             items = (item for comparison in evidence.comparisons for pass_ in comparison.passes for item in pass_.items)
             ran = sum(len(item.span(evidence.inputs).ids) + CALL_TOKENS for item in items)
             layer = only_layer(diagnosis.location, DiagnosisThresholds.of(evidence.thresholds))
-            inquiry = Inquiry(bench, self.failure, passages, diagnosis, max(ALLOWANCE * ran, LEAST_ALLOWANCE))
+            inquiry = Inquiry(suspect_runner, self.failure, passages, diagnosis, max(ALLOWANCE * ran, LEAST_ALLOWANCE))
             lineups = inquiry.run(layer, self.has_tensors)
         # Only now is it known that the suspects left the reference as it was.
         diagnosis.screening, diagnosis.confirmation = lineups
-        diagnosis.notes += [note for note in bench.notes if note not in diagnosis.notes]
+        diagnosis.notes += [note for note in suspect_runner.notes if note not in diagnosis.notes]

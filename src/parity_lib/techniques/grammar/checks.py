@@ -187,7 +187,7 @@ def _check_endings(evidence: Evidence, masks: Masks) -> Check:
     endings = [(track, track.ending) for track in masks.of(*DECODED) if track.ending]
     for track, ending in endings:
         if ending.state == "invalid":
-            lax = "; xgrammar accepts it, so it does not enforce all of this grammar" * track.steps[-1].allowed
+            lax = "; xgrammar accepts it, so it does not enforce all of this grammar" if track.steps[-1].allowed else ""
             where = f"{_where(evidence, track)} ({track.trial})"
             return Check(name, "different", f"an independent parser rejects that of {where}: {ending.detail}{lax}")
     states = Counter(ending.state for _, ending in endings)
@@ -237,9 +237,9 @@ def _notes(evidence: Evidence, masks: Masks) -> list[str]:
             "xgrammar refuses free output that the independent parser accepts, as it does keys in another order or "
             f"space around JSON: {cases(narrow)}."
         )
-    drilled = {track.grammar for track in masks.of("random walks")}
-    if len(drilled) < len(masks.grammars):
-        notes.append(f"The drills used {len(drilled)} of the {len(masks.grammars):,} grammars.")
+    tested = {track.grammar for track in masks.of("random walks")}
+    if len(tested) < len(masks.grammars):
+        notes.append(f"The drills used {len(tested)} of the {len(masks.grammars):,} grammars.")
     notes.append("The reference is xgrammar's own matcher. Only the parser of finished output is independent of it.")
     return notes + evidence.notes + evidence.inputs.notes
 

@@ -12,7 +12,7 @@ Scenario = Literal[
     "alone", "batch", "speculation", "random walks", "prompt ending", "rollback", "reuse", "mixed rows", "padding"
 ]
 DECODED: tuple[Scenario, ...] = ("alone", "batch", "speculation")
-"""The trials in which the model decodes. The others are drills: scripted calls, with random logits."""
+"""The trials in which the model decodes. The others are synthetic tests: scripted calls, with random logits."""
 OPTIONAL: dict[str, tuple[Scenario, ...]] = {
     "batch": ("batch", "mixed rows"),
     "padding": ("padding",),

@@ -153,12 +153,12 @@ class Harness:
             _keep(rows, [self.driver.speculate(self.model, *how)])
         return rows
 
-    def drill(self, drill: SyntheticTest, seed: int) -> list[Watched]:
-        logits = _random_logits(self.inputs.vocab_size + drill.extra_columns, seed)
+    def synthetic(self, synthetic: SyntheticTest, seed: int) -> list[Watched]:
+        logits = _random_logits(self.inputs.vocab_size + synthetic.extra_columns, seed)
         processors: list[Processor] = []
         watched: list[Watched] = []
-        for request in drill.requests:
-            shares = self._shares(self._rows(drill.trial, drill.rows))
+        for request in synthetic.requests:
+            shares = self._shares(self._rows(synthetic.trial, synthetic.rows))
             rows = [row for share in shares for row in share]
             for row in rows:
                 row.prompt = request.prompts[row.row]

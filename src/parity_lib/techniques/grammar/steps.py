@@ -1,4 +1,4 @@
-"""The steps of a grammar report: plan the drills, watch the processor, replay its calls, and time it."""
+"""The steps of a grammar report: plan the synthetic tests, watch the processor, replay its calls, and time it."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -54,12 +54,12 @@ ONE_GRAMMAR = (
 
 @dataclass(repr=False)
 class Plan:
-    """The distinct grammars of a run, which of them each case has, and the drills."""
+    """The distinct grammars of a run, which of them each case has, and the synthetic tests."""
 
     grammars: list[Grammar]
     rows: list[tuple[int, int | None]]
     trials: list[Scenario]
-    drills: list[Any]
+    synthetic_tests: list[Any]
 
     @property
     def constrained(self) -> list[tuple[int, int]]:
@@ -67,7 +67,8 @@ class Plan:
 
     def __repr__(self) -> str:
         kinds = ", ".join(grammar.kind for grammar in self.grammars)
-        return f"{len(self.constrained)} cases under {len(self.grammars)} grammars ({kinds}); {len(self.drills)} drills"
+        cases = f"{len(self.constrained)} cases under {len(self.grammars)} grammars ({kinds})"
+        return f"{cases}; {len(self.synthetic_tests)} drills"
 
 
 @dataclass(repr=False)
@@ -88,7 +89,7 @@ class Watching:
 
 @step
 def plan_trials(workload: Workload, inputs: Inputs, settings: Settings) -> Plan:
-    """Read and compile each case's grammar, and script the drills."""
+    """Read and compile each case's grammar, and script the synthetic tests."""
     require_modules("a grammar report", LIBRARIES, "grammar")
     settings = GrammarParameters.of(settings)
     if inputs.task != "causal":
@@ -107,9 +108,13 @@ def plan_trials(workload: Workload, inputs: Inputs, settings: Settings) -> Plan:
     ]
     with open_worker(TORCH, "grammar") as worker:
         checkpoint = checkpoint_of(settings, "reference")
-        drills = worker.apply(jobs.plan, checkpoint, inputs, list(numbers), owners, settings.seed)
-    drills = [drill for drill in drills if drill.trial in trials and (len(drill.rows) == 1 or "batch" in trials)]
-    return Plan(list(numbers), rows, trials, drills)
+        synthetic_tests = worker.apply(jobs.plan, checkpoint, inputs, list(numbers), owners, settings.seed)
+    synthetic_tests = [
+        synthetic
+        for synthetic in synthetic_tests
+        if synthetic.trial in trials and (len(synthetic.rows) == 1 or "batch" in trials)
+    ]
+    return Plan(list(numbers), rows, trials, synthetic_tests)
 
 
 @dataclass(frozen=True)
@@ -152,7 +157,7 @@ def _open_harness(
 
 @step
 def watch_processor(plan: Plan, inputs: Inputs, settings: Settings) -> Watching:
-    """Decode each case freely and under the processor, and then drill the processor."""
+    """Decode each case freely and under the processor, and then give the processor its synthetic tests."""
     settings = GrammarParameters.of(settings)
     sampling = Sampling(settings.max_tokens, stop_ids=tuple(inputs.stop_ids), depth=settings.depth)
     with _open_harness(settings, inputs, plan.grammars) as (harness, side, engine):
@@ -171,9 +176,9 @@ def watch_processor(plan: Plan, inputs: Inputs, settings: Settings) -> Watching:
                 side.fingerprints["draft"] = drafting.checkpoint.fingerprint()
             for row in track(plan.constrained, "speculating"):
                 watching.rows += harness(lambda it: it.speculate(row, drafting.kind, sampling))
-        for number, drill in enumerate(track(plan.drills, "drilling")):
+        for number, synthetic in enumerate(track(plan.synthetic_tests, "drilling")):
             seed = settings.seed + number
-            watching.rows += harness(lambda it: it.drill(drill, seed))
+            watching.rows += harness(lambda it: it.synthetic(synthetic, seed))
     return watching
 
 

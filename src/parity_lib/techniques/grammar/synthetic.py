@@ -56,15 +56,17 @@ def plan(
     walker = _Walker(oracle, seed)
     chosen = sorted(walker.rng.permutation(len(grammars))[:MOST_GRAMMARS].tolist())
     rows = [(owners[grammar], grammar) for grammar in chosen]
-    drills = [drill for case, grammar in rows for drill in _one_row(walker, case, grammar)]
+    synthetic_tests = [synthetic for case, grammar in rows for synthetic in _one_row(walker, case, grammar)]
     long = sorted(((walker.walk(row[1], LONG_WALK, lasting=True), row) for row in rows), key=lambda pair: -len(pair[0]))
     for output, (case, grammar) in long[:LONG_WALKS]:
-        drills.append(SyntheticTest("random walks", [(case, grammar)], [_straight(inputs.cases[case].ids, output)]))
+        synthetic_tests.append(
+            SyntheticTest("random walks", [(case, grammar)], [_straight(inputs.cases[case].ids, output)])
+        )
     # Free rows come first, between and last, and two rows share a grammar and a prompt.
     free = (owners[0], None)
     batch = _together(walker, [free, rows[0], free, *rows, free])
     padded = replace(_together(walker, [rows[0], free, rows[0]]), trial="padding", extra_columns=EXTRA_COLUMNS)
-    return [*drills, batch, _together(walker, [*rows[::-1], rows[-1], free]), padded]
+    return [*synthetic_tests, batch, _together(walker, [*rows[::-1], rows[-1], free]), padded]
 
 
 class _Walker:

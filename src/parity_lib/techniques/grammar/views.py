@@ -45,7 +45,8 @@ def grammars(result: Result) -> Table:
         {
             "cases": ", ".join(_name(result, track.case) for track in masks.of("alone") if track.grammar == number),
             "kind": grammar.kind,
-            "text": (grammar.text[:LONGEST_GRAMMAR] + "…" * (len(grammar.text) > LONGEST_GRAMMAR)) or "any JSON",
+            "text": (grammar.text[:LONGEST_GRAMMAR] + ("…" if len(grammar.text) > LONGEST_GRAMMAR else ""))
+            or "any JSON",
         }
         for number, grammar in enumerate(masks.grammars)
     ]

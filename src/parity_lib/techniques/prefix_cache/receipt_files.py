@@ -35,10 +35,10 @@ class _Summary(_Records):
 
 
 def receipts_file(baseline: Baseline) -> bytes:
-    first, *climbed = baseline.sets
+    first, *reruns = baseline.sets
     lines = [{"event": "receipt", **receipt.model_dump(exclude={"state": {"values"}})} for receipt in first.receipts]
     summary = {"event": "baseline", "format": FORMAT, "environment": baseline.environment, **_records(first)}
-    lines.append(summary | ({"float32": _records(climbed[0])} if climbed else {}))
+    lines.append(summary | ({"float32": _records(reruns[0])} if reruns else {}))
     return "".join(f"{json.dumps(line, separators=(',', ':'))}\n" for line in lines).encode()
 
 

@@ -150,7 +150,7 @@ class Sample:
         return ", then ".join(f"{step} {getattr(sampling, step):g}" for step in sampling.order if active[step])
 
     def summary(self) -> str:
-        reach, aside = self.detectable_effects, len(self.table) - self.counted
+        effects, aside = self.detectable_effects, len(self.table) - self.counted
         parts = [
             f"{count(len(self.table), 'token')} with {self.settings} show no bias in {count(len(self.tests), 'test')}"
         ]
@@ -160,7 +160,7 @@ class Sample:
             "likeliest": "{:.1%} of the probability moved to or from the likeliest token",
             "drafter": "{:.1%} moved toward the drafter",
         }
-        if caught := [words.format(reach[name]) for name, words in sizes.items() if reach[name] < 1]:
+        if caught := [words.format(effects[name]) for name, words in sizes.items() if effects[name] < 1]:
             parts.append(f"they would have caught {', or '.join(caught)}")
         return "; ".join(parts)
 

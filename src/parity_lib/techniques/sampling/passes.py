@@ -35,7 +35,7 @@ PROGRESS_STEPS = 20
 
 
 class Generates(Protocol):
-    """A session, or a server's caller."""
+    """A worker, or a server's caller."""
 
     def generate(self, cases: list[SequenceOutput], sampling: Sampling, paths: list[Path]) -> list[SequenceOutput]: ...
 

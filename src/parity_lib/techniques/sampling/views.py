@@ -61,14 +61,14 @@ def biases(result: Result) -> Plot | Table:
     )
     with panels(title, len(samples), 1.8 + 0.24 * len(names), sharey=True) as (plot, axes):
         for panel, sample, table in zip(axes, samples, tables, strict=True):
-            rows, lean, limit = (
+            rows, bias, limit = (
                 table["test"].map(names.index),
                 *(table[n] / table["spread"] for n in ("excess", "limit")),
             )
             panel.barh(rows, 2 * limit, 1.0, -limit, label="within chance and rounding", **BAND)
             panel.axvline(0, color=COLOURS["reference"], linewidth=1, label="reference")
-            panel.plot(lean, rows, "o", color=COLOURS["candidate"], markersize=5, label="candidate")
-            reach = 1.15 * max(7.0, *lean.abs(), 0.0)
+            panel.plot(bias, rows, "o", color=COLOURS["candidate"], markersize=5, label="candidate")
+            reach = 1.15 * max(7.0, *bias.abs(), 0.0)
             panel.set(title=sample.precision, xlim=(-reach, reach), xlabel="lean (standard deviations)")
         axes[0].set_yticks(range(len(names)), [TRAITS[name] for name in names])
         axes[0].set_ylim(len(names) - 0.5, -0.5)

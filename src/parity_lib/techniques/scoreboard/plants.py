@@ -22,7 +22,7 @@ STOCK = Fault("stock", lambda site: None)
 
 
 class UnfitError(ParityError):
-    """A `NotApplicableError`, in the form that passes through a session."""
+    """A `NotApplicableError`, in the form that passes through a worker."""
 
 
 @step

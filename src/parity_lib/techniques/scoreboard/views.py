@@ -210,7 +210,7 @@ def peers(result: Result) -> Table:
         | {
             f"{what} in {column or 'either'}": _share(objects, outcomes, column)
             for what, outcomes in (("caught", planted), ("false alarms", right))
-            for column in (*columns, *[None] * (len(columns) > 1))
+            for column in (*columns, *([None] if len(columns) > 1 else []))
         }
         for name, wording, objects in rules
     ]

@@ -1,4 +1,4 @@
-"""The reference's tokenizer, for what passes to and from a server as text. It stays in the session's process."""
+"""The reference's tokenizer, for what passes to and from a server as text. It stays in the worker's process."""
 
 import re
 from collections import defaultdict

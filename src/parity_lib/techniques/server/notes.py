@@ -48,15 +48,15 @@ def server_notes(evidence: Evidence, served: ServerLog, analysis: Analysis) -> l
     cold = [each for each in served.exchanges if each.pass_id == "alone"]
     stale = sum(each.sent > 1 and (each.cached or 0) >= each.sent - 1 for each in cold)
     speculated, sampled = total_drafts(served).drafted > 0, sample_of(analysis)
-    strays = any(check.verdict == "different" for check in analysis.checks)
+    differs = any(check.verdict == "different" for check in analysis.checks)
     misspelt = any(pair[0] != pair[1] for pair in served.counts.values()) or any(each.counts for each in served.trials)
     found = {
         "llama.cpp keeps its cache in float16 unless it is started with -ctk f32 -ctv f32 -fa off. If this one was "
-        "not, set dtype to float16.": served.kind == "llama.cpp" and comparison.precision == "float32" and strays,
+        "not, set dtype to float16.": served.kind == "llama.cpp" and comparison.precision == "float32" and differs,
         "Many servers, such as LM Studio, keep their KV cache in float16 whatever the weights are. If this one does, "
         "set dtype to float16.": served.kind == "OpenAI-compatible server"
         and comparison.precision == "float32"
-        and strays,
+        and differs,
         "Ollama formats a chat with the TEMPLATE of its Modelfile, or with a built-in one that resembles the file's. "
         "`ollama show MODEL --template` prints it.": served.kind == "Ollama" and misspelt,
         f"These steps failed, so what they check may be missing: {', '.join(served.failed)}.": served.failed,

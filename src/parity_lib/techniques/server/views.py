@@ -52,24 +52,24 @@ def deltas(result: Result) -> Plot | Table:
         result.analyses[0],
         "logits" if any("logits" in table for table in tables.values()) else "logprob",
     )
-    told = pd.concat(
+    scored = pd.concat(
         [table[table["has_logprobs"]].assign(pass_id=pass_id) for pass_id, table in tables.items() if metric in table]
     )
-    error, floor = np.sqrt(told[metric]), np.sqrt(told[f"{metric}_floor"])
+    error, floor = np.sqrt(scored[metric]), np.sqrt(scored[f"{metric}_floor"])
     title = (
-        f"At {count(len(told), 'position')}, its log-probabilities are off by a median of {figure(error.median())} "
+        f"At {count(len(scored), 'position')}, its log-probabilities are off by a median of {figure(error.median())} "
         f"nats and at most {figure(error.max())}; the median floor in {comparison.precision} is "
         f"{figure(floor.median())}"
     )
-    bins = told.groupby(pd.qcut(told["position"], FLOOR_BINS, duplicates="drop"), observed=True)
+    bins = scored.groupby(pd.qcut(scored["position"], FLOOR_BINS, duplicates="drop"), observed=True)
     places, floors = bins["position"].median().tolist(), np.sqrt(bins[f"{metric}_floor"].mean()).to_numpy()
-    places = np.array([0, *places, told["position"].max()]) + 1
+    places = np.array([0, *places, scored["position"].max()]) + 1
     floors = np.pad(floors, 1, mode="edge") if len(floors) else np.full(2, floor.mean())
     bottom = max(min(error.min(), floor.min()) / 2, floor.median() * 1e-3)
     with panels(title, 1, 4.2) as (plot, (panel,)):
         panel.fill_between(places, bottom, comparison.limit * floors, label="within rounding, on average", **BAND)
         panel.plot(places, floors, color=COLOURS["stock"], linewidth=1, label="the floor")
-        for pass_id, rows in told.groupby("pass_id", sort=False):
+        for pass_id, rows in scored.groupby("pass_id", sort=False):
             style = {"marker": MARKERS[pass_id], "color": COLOURS["candidate"], "markersize": 4.5, "alpha": 0.7}
             values = np.sqrt(rows[metric]).clip(bottom)
             fill = "full" if pass_id == "forward" else "none"

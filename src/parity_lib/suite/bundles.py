@@ -62,18 +62,18 @@ def _is_built(entry: Entry, path: str) -> bool:
     return bool(entry.prepare) and Path(path).parts[:1] == (BUILT,)
 
 
-def unpack(parcel: JobBundle, folder: Path) -> None:
+def unpack(bundle: JobBundle, folder: Path) -> None:
     """On the worker: the inputs go into the working directory, and the last report into `folder`."""
-    if parcel.code != fingerprint_parity():
+    if bundle.code != fingerprint_parity():
         raise ParityError("the worker has another version of parity; install this one there")
-    for root, files in ((Path(), parcel.files), (folder, parcel.previous)):
+    for root, files in ((Path(), bundle.files), (folder, bundle.previous)):
         for name, data in files.items():
             (root / name).parent.mkdir(parents=True, exist_ok=True)
             (root / name).write_bytes(data)
-    for name in parcel.executable:
+    for name in bundle.executable:
         Path(name).chmod(0o700)
-    for label, digest in parcel.expected.items():
-        path = _on_worker(parcel.entry, label)
+    for label, digest in bundle.expected.items():
+        path = _on_worker(bundle.entry, label)
         if path is None or fingerprint_path(path) != digest:
             what = f"the {label}" if label.startswith(MODULE) else f'"{label}"'
             raise ParityError(
