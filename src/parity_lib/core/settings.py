@@ -17,7 +17,7 @@ from parity_lib.workloads import locate_workload
 from parity_lib.workloads.cases import TemplateArguments
 
 DEVICES = ("auto", "cpu", "cuda", "mps")
-SHOWN_IF_SET = ("subfolder", "evidence", "timeout", "only")
+SHOWN_IF_SET = ("subfolder", "evidence", "timeout", "only", "reference_device", "memory_gb")
 RECORDED = ("workload", "limit", "seed", "dtype", "max_tokens", "long_tokens", "cross", "chat_template_kwargs")
 
 
@@ -36,6 +36,8 @@ class Settings(BaseModel):
     reference: Engine = DEFAULT_REFERENCE
     dtype: Precision = "bfloat16"
     device: Text = "auto"
+    reference_device: Text | None = None
+    memory_gb: Positive | None = None
     evidence: Text | None = None
     workload: Text = "sample"
     chat_template_kwargs: Annotated[TemplateArguments | None, BeforeValidator(as_mapping)] = None
@@ -81,10 +83,10 @@ class Settings(BaseModel):
             raise ValueError(f'"{value}" is not valid; {suggest(spelt_out, PRECISIONS)}')
         return value
 
-    @field_validator("device")
+    @field_validator("device", "reference_device")
     @classmethod
-    def _known_device(cls, value: str) -> str:
-        if value not in DEVICES and not re.fullmatch(r"cuda:\d+", value):
+    def _known_device(cls, value: str | None) -> str | None:
+        if value is not None and value not in DEVICES and not re.fullmatch(r"cuda:\d+", value):
             raise ValueError(f'"{value}" is not valid; {suggest(value, DEVICES)}')
         return value
 

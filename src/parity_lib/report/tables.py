@@ -66,4 +66,5 @@ def describe_side(side: Provenance) -> dict[str, Any]:
     }
     versions = ", ".join(f"{name} {version}" for name, version in side.environment.items())
     described = {"engine": side.engine, "model": side.model, "device": side.device, "versions": versions}
+    described |= {"commit": side.commit} if side.commit else {}
     return described | fingerprints | side.details

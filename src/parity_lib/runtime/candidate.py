@@ -47,18 +47,20 @@ class Candidate:
 
     @property
     def decodes(self) -> bool:
-        return self.loaded.generates and bool(decodable(self.inputs))
+        return self.loaded.generates and not self.loaded.streamed and bool(decodable(self.inputs))
 
     def score(self, spec: PassSpec) -> PassOutput | None:
         if not self.loaded.scores or (spec.action_head and self.inputs.actions < 2):
             return None
-        return score_all(self.worker, self.inputs, spec, self.folder, self.label, not self.portable)
+        return score_all(
+            self.worker, self.inputs, spec, self.folder, self.label, not self.portable, self.loaded.streamed
+        )
 
     def decode(
         self, spec: PassSpec, asked: list[SequenceOutput], sampling: Sampling | None = None
     ) -> PassOutput | None:
         """None if it cannot make these requests."""
-        able = self.loaded.generates and (spec.batch == 1 or self.loaded.batches)
+        able = self.loaded.generates and not self.loaded.streamed and (spec.batch == 1 or self.loaded.batches)
         if not (able and calls_of(self.inputs, asked, spec.batch)):
             return None
         if len({item.key for item in asked}) < len(asked):

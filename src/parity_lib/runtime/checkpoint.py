@@ -5,7 +5,7 @@ import re
 import warnings
 from collections import Counter
 from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -58,6 +58,12 @@ class Checkpoint:
             raise ParityError(f'"{self.name}" has no config.json, so it is not a checkpoint{hint}') from None
         except ValueError as error:
             raise ParityError(f'the {name} of "{self.name}" is not JSON: {error}') from None
+
+    @property
+    def commit(self) -> str | None:
+        """Of a hub model: the hub's cache names a folder after it."""
+        found = re.search(r"/snapshots/([0-9a-f]{40})(/|$)", self.folder.as_posix())
+        return found[1] if found else None
 
     @property
     def is_laya(self) -> bool:
@@ -131,10 +137,10 @@ class Checkpoint:
 
 
 def find_checkpoint(name: str, trust_remote_code: bool = False, subfolder: str | None = None) -> Checkpoint:
-    """A folder as it is, or a hub model after its download."""
+    """A folder as it is, or a hub model after its download. `org/name@revision` names a branch, tag or commit."""
     folder = Path(name).expanduser()
     if not folder.is_dir():
-        if folder.exists() or not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name):
+        if folder.exists() or not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?(@\w[\w./-]*)?", name):
             raise ParityError(f'model "{name}" is neither a folder nor the name of a hub model')
         folder = _download(name, trust_remote_code, subfolder)
     if subfolder is not None:
@@ -158,6 +164,12 @@ class _SlowDownloads(tqdm):
         return self.format_dict["elapsed"] > self.delay and super().display(*arguments, **options)
 
 
+def hub_name(name: str) -> dict[str, Any]:
+    """As the hub's library takes it."""
+    repository, _, revision = name.partition("@")
+    return {"repo_id": repository, "revision": revision or None}
+
+
 @cache
 def _download(name: str, with_code: bool, subfolder: str | None) -> Path:
     """Asked once a process, so that every step of a run has the same revision."""
@@ -167,24 +179,25 @@ def _download(name: str, with_code: bool, subfolder: str | None) -> Path:
     except ImportError:
         raise needs_extra("a hub model needs an engine", "torch") from None
 
-    def fetch(weights: str) -> Path:
-        patterns = [weights, *TOKENIZER_FILES, *(file for file in CONFIG_FILES if with_code or file != "*.py")]
-        ignored = ["*/*", "consolidated*"]
-        return Path(
-            snapshot_download(name, allow_patterns=patterns, ignore_patterns=ignored, tqdm_class=_SlowDownloads)
-        )
+    download = partial(snapshot_download, **hub_name(name), tqdm_class=_SlowDownloads)
+
+    def fetch(*weights: str) -> Path:
+        patterns = [*weights, *TOKENIZER_FILES, *(file for file in CONFIG_FILES if with_code or file != "*.py")]
+        return Path(download(allow_patterns=patterns, ignore_patterns=["*/*", "consolidated*"]))
 
     def fetch_laya(prefix: str) -> Path:
-        patterns = [prefix + file for file in LAYA_FILES]
-        return Path(snapshot_download(name, allow_patterns=patterns, tqdm_class=_SlowDownloads))
+        return Path(download(allow_patterns=[prefix + file for file in LAYA_FILES]))
 
     try:
         if subfolder is not None:
             return fetch_laya(f"{subfolder}/")
-        folder = fetch(WEIGHT_FILES[0])
-        if (folder / LAYA_CONFIG).is_file():
+        if (described := Checkpoint(name, fetch())).is_laya:
             return fetch_laya("")
+        _ = described.task  # a model that parity cannot check is refused before its weights are fetched
+        folder = fetch(WEIGHT_FILES[0])
         return folder if any(folder.glob(WEIGHT_FILES[0])) else fetch(WEIGHT_FILES[1])
+    except ParityError:
+        raise
     except Exception as error:
         reason = str(error).strip().split("\n")[0].split(" (Request ID")[0]
         raise ParityError(

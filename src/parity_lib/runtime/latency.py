@@ -13,6 +13,7 @@ from parity_lib.core.evidence.records import Evidence, Timing
 from parity_lib.core.generation import Sampling
 from parity_lib.core.plugins import parse_engine
 from parity_lib.core.settings import Settings
+from parity_lib.runtime import memory
 from parity_lib.runtime.host import open_worker
 from parity_lib.runtime.reference import Reference
 from parity_lib.runtime.runner import Load
@@ -43,6 +44,11 @@ def timed(evidence: Evidence, settings: Settings, timings: Callable[[], list[Tim
         return []
 
 
+def require_room(settings: Settings, candidate: Load, stock: Load) -> None:
+    if lack := memory.shortage(settings, candidate, stock):
+        raise ParityError(f"both models must be held at once, and {lack}")
+
+
 def _all_timings(evidence: Evidence, settings: Settings) -> list[Timing]:
     timings = partial(_against_stock, evidence, settings)
     for technique in reversed(live_techniques()):
@@ -66,8 +72,10 @@ def _against_stock(evidence: Evidence, settings: Settings) -> list[Timing]:
     engine, inputs = parse_engine(settings.candidate), evidence.inputs
     reference = Reference(settings, inputs)
     request = Load(engine, checkpoint_of(settings, "candidate"), settings.dtype, settings.device)
+    stock_request = reference.request(evidence.comparisons[0].precision)
+    require_room(settings, request, stock_request)
     with (
-        reference.open(reference.request(evidence.comparisons[0].precision)) as (stock, stock_loaded),
+        reference.open(stock_request, whole=True) as (stock, stock_loaded),
         open_worker(engine, "candidate", settings.timeout) as candidate,
     ):
         loaded = candidate.load(request, inputs)

@@ -11,7 +11,9 @@ from parity_lib.core.evidence.scores import Scores
 from parity_lib.core.evidence.trace import Trace
 from parity_lib.core.generation import Sampling
 from parity_lib.core.passes import ACTION, FORWARD, PassId, PassSpec
-from parity_lib.runtime.worker import Worker
+from parity_lib.runtime.worker import Scoring, Worker
+
+WALK_TOKENS = 4096
 
 
 def scores_path(folder: Path, pass_id: PassId, case: int) -> Path:
@@ -23,15 +25,28 @@ def scoring_passes(inputs: Inputs) -> tuple[PassSpec, ...]:
     return (FORWARD, ACTION) if inputs.actions > 1 else (FORWARD,)
 
 
+def walks(scorings: list[Scoring], streamed: bool) -> list[list[Scoring]]:
+    """Those of each call. A streamed model reads its weights once a call, and holds the activations of them all."""
+    calls: list[list[Scoring]] = []
+    room = 0
+    for each in scorings:
+        if not streamed or len(each.span.ids) > room:
+            calls.append([])
+            room = WALK_TOKENS
+        calls[-1].append(each)
+        room -= len(each.span.ids)
+    return calls
+
+
 def score_all(
-    worker: Worker, inputs: Inputs, spec: PassSpec, folder: Path, label: str, keep_logits: bool
+    worker: Worker, inputs: Inputs, spec: PassSpec, folder: Path, label: str, keep_logits: bool, streamed: bool = False
 ) -> PassOutput:
     worker.forget()
-    scores = []
-    for case in track(range(len(inputs.cases)), f"{label}: scoring{' actions' if spec.action_head else ''}"):
-        path = scores_path(folder, spec.id, case)
-        worker.score(inputs.span(case, spec.action_head), path, None, keep_logits)
-        scores.append(Scores(path))
+    cases = range(len(inputs.cases))
+    scorings = [Scoring(inputs.span(case, spec.action_head), scores_path(folder, spec.id, case)) for case in cases]
+    for call in track(walks(scorings, streamed), f"{label}: scoring{' actions' if spec.action_head else ''}"):
+        worker.score(call, keep_logits)
+    scores = [Scores(each.path) for each in scorings]
     return PassOutput(spec=spec, items=scored_items(inputs, scores), trace=Trace.join([each.trace for each in scores]))
 
 

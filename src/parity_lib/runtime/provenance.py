@@ -26,6 +26,7 @@ def describe_side(request: Load, loaded: Loaded) -> Provenance:
         fingerprints |= addition.fingerprints()
     return Provenance(
         details=loaded.details,
+        commit=checkpoint.commit,
         engine=engine.name,
         model=public_name(checkpoint.name),
         device=loaded.device,

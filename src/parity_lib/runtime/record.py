@@ -16,7 +16,7 @@ from parity_lib.core.evidence.trace import Trace
 from parity_lib.core.passes import ACTION, ALONE, BATCH, FORWARD, PassId, PassSpec
 from parity_lib.core.plugins import parse_engine
 from parity_lib.core.settings import Settings, recorded_names
-from parity_lib.runtime import ignored_checkpoint
+from parity_lib.runtime import ignored_checkpoint, memory
 from parity_lib.runtime.cache import Scratch, ScratchFiles
 from parity_lib.runtime.calls import functions_called
 from parity_lib.runtime.candidate import Candidate
@@ -119,8 +119,11 @@ class _Recorder:
     @contextmanager
     def open(self, dtype: Precision, reordering: Reordering | None = None) -> Iterator[tuple[Worker, Loaded]]:
         """A new worker each time: the user's code may register or patch things that cannot be done twice."""
+        request = candidate_load(self.settings, dtype)
+        if reordering:
+            request = memory.fitted(replace(request, reordering=reordering), self.settings)
         with open_worker(self.engine, "candidate", self.settings.timeout) as worker:
-            yield worker, worker.load(replace(self.request, dtype=dtype, reordering=reordering), self.inputs)
+            yield worker, worker.load(request, self.inputs)
 
     def holds_the_original(self, worker: Worker) -> str | None:
         settings, folder = self.settings, self.scratch_files.scratch.path / "tensors"
@@ -218,6 +221,12 @@ class _Recorder:
         return [first, as_float32] if as_float32.presumed else [as_float32]
 
     def _run_in_float32(self) -> Run | None:
+        request = replace(self.request, dtype="float32")
+        if lack := memory.shortage(self.settings, request):
+            if not memory.can_stream(request):
+                self.notes.append(f"The candidate was not run in float32: {lack}.")
+                return None
+            self.notes.append(f"In float32 the candidate was streamed and did not decode; to hold it whole, {lack}.")
         try:
             with self.open("float32") as (worker, loaded):
                 found = _found_precision(loaded)
@@ -233,9 +242,9 @@ class _Recorder:
     def reordered(self, reordering: Reordering) -> dict[PassId, Trace]:
         folder = self.scratch_files.scratch.path / reordering
         folder.mkdir()
-        with self.open("float32", reordering) as (worker, _):
+        with self.open("float32", reordering) as (worker, loaded):
             specs, label = scoring_passes(self.inputs), f"floor ({reordering})"
-            passes = [score_all(worker, self.inputs, spec, folder, label, keep_logits=False) for spec in specs]
+            passes = [score_all(worker, self.inputs, spec, folder, label, False, loaded.streamed) for spec in specs]
         return {output.pass_id: output.trace for output in passes if output.trace is not None}
 
 

@@ -16,14 +16,14 @@ from parity_lib.core.generation import Sampling
 from parity_lib.core.passes import PassSpec
 from parity_lib.core.plugins import parse_engine
 from parity_lib.core.settings import Settings
-from parity_lib.runtime import cache
+from parity_lib.runtime import cache, memory
 from parity_lib.runtime.checkpoint import MLX, TORCH
 from parity_lib.runtime.host import open_worker
-from parity_lib.runtime.outputs import decode_all
+from parity_lib.runtime.outputs import decode_all, walks
 from parity_lib.runtime.provenance import describe_side
 from parity_lib.runtime.runner import REORDERINGS, Load, WeightMismatch, Weights
 from parity_lib.runtime.sides import checkpoint_of
-from parity_lib.runtime.worker import Loaded, Worker
+from parity_lib.runtime.worker import Loaded, Scoring, Worker
 
 Requests = tuple[PassSpec, list[SequenceOutput]]
 
@@ -36,6 +36,7 @@ class Reference:
         self.checkpoint = checkpoint_of(settings, "reference")
         self.plain, named = self.checkpoint.stock_engine, parse_engine(settings.reference)
         self.engine = self.plain if named == TORCH else named
+        self.device = settings.reference_device or settings.device
         self.scratch = cache.Scratch()
         self.side: Provenance
         self.takes_dtype = True
@@ -48,7 +49,7 @@ class Reference:
 
     def _dequantized(self) -> Weights:
         """A checkpoint that exists only quantized: the torch reference holds its weights as plain floats."""
-        folder, request = self.scratch.path / "weights", Load(MLX, self.checkpoint, "float32", self.settings.device)
+        folder, request = self.scratch.path / "weights", Load(MLX, self.checkpoint, "float32", self.device)
         with open_worker(MLX, "reference") as worker:
             worker.load(request, self.inputs)
             weights = Weights(folder, fingerprint=worker.export_weights(folder) or "")
@@ -59,14 +60,15 @@ class Reference:
         return weights
 
     def weight_mismatch(self, weights: Weights) -> WeightMismatch | None:
+        request = memory.fitted(Load(TORCH, self.checkpoint, "float32", "cpu", weights=weights), self.settings)
         with open_worker(TORCH, "reference") as worker:
-            return worker.weight_mismatch(Load(TORCH, self.checkpoint, "float32", "cpu", weights=weights), self.inputs)
+            return worker.weight_mismatch(request, self.inputs)
 
     def request(self, dtype: Precision, weights: Weights | None = None) -> Load:
         """The reference engine, or the stock one where that engine cannot take this dtype or these weights."""
         able = weights is None and (self.takes_dtype or dtype == "float32")
         engine = self.engine if able else self.plain
-        return Load(engine, self.checkpoint, dtype, self.settings.device, weights=weights or self.own_weights)
+        return Load(engine, self.checkpoint, dtype, self.device, weights=weights or self.own_weights)
 
     def exact(self, spans: list[ScoringRequest], weights: Weights | None) -> list[Scores]:
         return self._score(self.request("float32", weights), spans, "reference in float32")
@@ -103,7 +105,15 @@ class Reference:
             ]
 
     @contextmanager
-    def open(self, request: Load) -> Iterator[tuple[Worker, Loaded]]:
+    def open(self, request: Load, whole: bool = False) -> Iterator[tuple[Worker, Loaded]]:
+        """It is streamed if it does not fit. Work that reads or changes its weights must ask for it `whole`."""
+        request = memory.fitted(request, self.settings)
+        if whole and request.streamed:
+            raise ParityError(f"the reference must be held whole, and {memory.shortage(self.settings, request)}")
+        if request.engine == TORCH:
+            request = replace(
+                request, gpu_bytes=0 if request.streamed else memory.LOADING * memory.whole_bytes(request)
+            )
         with open_worker(request.engine, "reference") as worker:
             loaded = worker.load(request, self.inputs)
             if not loaded.scores:
@@ -135,21 +145,22 @@ class Reference:
     ) -> list[Scores]:
         """Without `against`, the whole logits are kept; with it, only the errors."""
         shared = request.engine.kind != "function"
-        paths, fresh = [], []
+        paths, fresh = [], {}
         with self.open(request) as (worker, loaded):
             # The canary is in the key, so a change that no fingerprint or version shows still misses the cache.
             weights = astuple(replace(request.weights, folder=None))
             how = [request.engine.name, request.dtype, request.reordering, weights]
             key = [self.identity, how, loaded.environment, loaded.device, loaded.canary]
-            for index in track(range(len(spans)), label):
+            for index, span in enumerate(spans):
                 baseline = against[index] if against else None
-                name = fingerprint_value([key, astuple(spans[index]), baseline and baseline.digest])
+                name = fingerprint_value([key, astuple(span), baseline and baseline.digest])
                 paths.append(path := self.scratch.path / f"{name}.safetensors")
                 if not (path.exists() or (shared and cache.fetch(path))):
-                    worker.score(spans[index], path, baseline.path if baseline else None, baseline is None)
-                    fresh.append(path)
-        for path in fresh if shared else []:
-            cache.keep(path)
+                    fresh[path] = Scoring(span, path, baseline.path if baseline else None)
+            for call in track(walks([*fresh.values()], loaded.streamed), label):
+                worker.score(call, keep_logits=not against)
+                for each in call if shared else []:  # at once, so that a run that is stopped loses only one call
+                    cache.keep(each.path)
         scores = [Scores(path) for path in paths]
         if any(score.missing_rows for score in scores):
             raise ParityError("reference: logits(ids) did not give one row for each id")

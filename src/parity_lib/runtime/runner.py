@@ -4,6 +4,7 @@ import inspect
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
@@ -58,6 +59,10 @@ class Load:
     reordering: Reordering | None = None
     weights: Weights = Weights()
     additions: tuple[Addition, ...] = ()
+    streamed: bool = False
+    """Whether it is to hold one layer's weights at a time."""
+    gpu_bytes: float = 0
+    """On the device "auto", it keeps off a GPU that has less than this free."""
 
 
 @dataclass
@@ -98,6 +103,10 @@ class Runner:
     """Whether a batch goes through the same loop as a single prompt."""
     details: dict[str, str] = field(default_factory=dict)
     """For the report's provenance."""
+    together: Callable[[Sequence[Callable[[], None]]], None] | None = None
+    """For a streamed model: it runs jobs that call `logits`, and reads each layer once for all of them."""
+    around: Callable[[], AbstractContextManager[Any]] = nullcontext
+    """What every scoring of cases runs inside."""
     synchronize: Callable[[], None] = lambda: None
     tokenizer: Any = None
     precision: Precision | None = None

@@ -9,6 +9,7 @@ from parity_lib.core.evidence.records import Evidence, Recording, Timing
 from parity_lib.core.generation import Sampling
 from parity_lib.core.plugins import parse_engine, plugins
 from parity_lib.core.settings import Settings
+from parity_lib.runtime import memory
 from parity_lib.runtime.candidate import Candidate
 from parity_lib.runtime.measurement import Measurement
 from parity_lib.runtime.outputs import greedy
@@ -65,10 +66,11 @@ def live_techniques() -> list[LiveTechnique]:
 
 
 def candidate_load(settings: Settings, dtype: Precision) -> Load:
-    """The candidate with all that the techniques add to it."""
+    """The candidate with all that the techniques add to it. At its own dtype it is never streamed."""
     additions = tuple(addition for technique in live_techniques() for addition in technique.additions(settings))
     engine, checkpoint = parse_engine(settings.candidate), checkpoint_of(settings, "candidate")
-    return Load(engine, checkpoint, dtype, settings.device, additions=additions)
+    request = Load(engine, checkpoint, dtype, settings.device, additions=additions)
+    return request if dtype == settings.dtype else memory.fitted(request, settings)
 
 
 def greedy_sampling(inputs: Inputs, settings: Settings) -> Sampling:

@@ -6,8 +6,9 @@ import sys
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
-from typing import Any, Concatenate, ParamSpec, TypeVar
+from typing import Any, Concatenate, NamedTuple, ParamSpec, TypeVar
 
 import numpy as np
 from safetensors.numpy import save_file
@@ -40,6 +41,13 @@ CANARY_QUESTIONS = 3
 NO_SEGMENTS = "The candidate takes no token_type_ids, so it ran without the segments that the reference had."
 
 
+class Scoring(NamedTuple):
+    span: ScoringRequest
+    path: Path
+    against: Path | None = None
+    """The reference's scores, to keep the errors from."""
+
+
 @dataclass(frozen=True)
 class Loaded:
     scores: bool
@@ -61,6 +69,7 @@ class Loaded:
     shows_drafter: bool
     drops_segments: bool = False
     """Whether the cases have segments that it cannot be given."""
+    streamed: bool = False
 
 
 class Worker:
@@ -116,6 +125,11 @@ class Worker:
     def _describe(self, request: Load) -> Loaded:
         runner, source = self.runner, custom.source_file(request.engine)
         canary = self._canary() if runner.scores else None
+        if request.streamed and canary is not None and np.isnan(canary).all():
+            raise ParityError(
+                "its logits are NaN when it holds one layer at a time, as when a model reads a layer's weights from "
+                "outside that layer; raise memory_gb so that it fits whole"
+            )
         drops_segments = not runner.takes_segments and any(case.segments for case in self.inputs.cases)
         return Loaded(
             scores=runner.scores,
@@ -135,6 +149,7 @@ class Worker:
             details=runner.details,
             shows_drafter=runner.draft_logits is not None,
             drops_segments=drops_segments,
+            streamed=runner.together is not None,
         )
 
     def weight_mismatch(self, request: Load, inputs: Inputs) -> WeightMismatch | None:
@@ -232,7 +247,16 @@ class Worker:
             stop_ids=tokens.stop_ids(checkpoint, tokenizer) if checkpoint and self.inputs.task == "causal" else None,
         )
 
-    def score(self, span: ScoringRequest, path: Path, against: Path | None, keep_logits: bool) -> None:
+    def score(self, scorings: Sequence[Scoring], keep_logits: bool) -> None:
+        jobs = [partial(self._score, *each, keep_logits) for each in scorings]
+        with self.runner.around():
+            if self.runner.together:
+                self.runner.together(jobs)
+            else:
+                for job in jobs:
+                    job()
+
+    def _score(self, span: ScoringRequest, path: Path, against: Path | None, keep_logits: bool) -> None:
         logits = self._decision(span) if span.batch else self._logits(span.ids, span.segments)
         rows = self._rows(span.ids)
         missing = rows - len(logits)

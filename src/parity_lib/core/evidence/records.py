@@ -159,6 +159,8 @@ class Provenance(Extensible):
     device: str
     fingerprints: dict[str, str]
     environment: dict[str, str]
+    commit: str | None = None
+    """Of a model from the hub."""
     stored_as: Precision | None = None
     """The format of most tensors in the checkpoint."""
     kept_in_float32: list[str] = []

@@ -2,7 +2,9 @@
 
 import inspect
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
+from contextvars import ContextVar
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,6 +16,8 @@ from parity_lib.common.precision import Precision, coarsest
 from parity_lib.core.generation import ORDER, Generation, Sampling
 from parity_lib.engines.torch import ATTENTIONS
 from parity_lib.engines.torch import weights as torch_weights
+from parity_lib.engines.torch.eager_rows import in_rows
+from parity_lib.engines.torch.streaming import Stream
 from parity_lib.runtime.float32 import multiplies_in_float32, use_true_float32
 from parity_lib.runtime.hardware import processor
 from parity_lib.runtime.runner import Load, Runner, takes_segments
@@ -41,9 +45,12 @@ PLAIN_CHOICE = dict.fromkeys(UNSET) | {"min_length": 0, "num_beams": 1, "num_ret
 
 def load(request: Load) -> Runner:
     device = pick_device(request.device)
+    if request.device == "auto" and device == "cuda" and request.gpu_bytes > torch.cuda.mem_get_info()[0]:
+        device = "cpu"
     if request.reordering == "float64" and device == "mps":
         device = "cpu"
-    model = load_model(request).to(device)
+    stream = Stream(device, request.weights) if request.streamed else None
+    model = load_model(request, stream).to(device)
     if request.reordering == "shifted":
         _switch_attention(model)
     if "compile" in request.engine.options:
@@ -52,7 +59,10 @@ def load(request: Load) -> Runner:
         torch._dynamo.config.fail_on_recompile_limit_hit = True
         model.forward = torch.compile(model.forward, dynamic=True)
     shift = POSITION_SHIFT if request.reordering == "shifted" and positions_are_relative(model) else 0
-    runner = adopt(model, shift)
+    runner = adopt(model, shift, keeps_cache=stream is None)
+    runner.together = stream.together if stream else None
+    if request.reordering == "shifted":
+        runner.around = partial(in_rows, model)
     if not request.engine.options:
         runner.router_margins = _watch_routers(model)
     return runner
@@ -80,7 +90,7 @@ def pick_device(name: str) -> str:
     return name
 
 
-def load_model(request: Load) -> Any:
+def load_model(request: Load, stream: Stream | None = None) -> Any:
     use_true_float32()
     checkpoint = request.checkpoint
     loader = getattr(transformers, LOADERS[checkpoint.task])
@@ -100,13 +110,17 @@ def load_model(request: Load) -> Any:
         vars(config).pop("quantization_config", None)
         model = loader.from_config(config, **options).eval()
     else:
-        model, found = loader.from_pretrained(checkpoint.folder, output_loading_info=True, **options)
+        with stream.deferring() if stream else nullcontext():
+            model, found = loader.from_pretrained(checkpoint.folder, output_loading_info=True, **options)
         if missing := sorted(found["missing_keys"]):
             raise ParityError(
                 f'"{checkpoint.name}" lacks {len(missing)} of the tensors of a {type(model).__name__}, such as '
                 f"{missing[0]}, and transformers would fill them at random; use a complete checkpoint"
             )
-    torch_weights.replace(model, request.weights, has_own=not checkpoint.mlx_quantized)
+    if stream:
+        stream.begin()
+    else:
+        torch_weights.replace(model, request.weights, has_own=not checkpoint.mlx_quantized)
     return model
 
 
@@ -128,13 +142,13 @@ def _watch_routers(model: Any) -> Any:
     routers = [module for module in model.modules() if type(module).__name__.endswith("Router")]
     if not chosen or not routers:
         return None
-    latest: dict[Any, Any] = {}
+    latest = ContextVar[dict[Any, Any]]("router logits")  # cases that walk together each have their own context
 
     def keep(router: Any, _inputs: Any, output: Any) -> None:
-        latest[router] = output[0] if isinstance(output, tuple) else output
+        latest.set(latest.get({}) | {router: output[0] if isinstance(output, tuple) else output})
 
     def margins() -> Array | None:
-        scores = [score.float().flatten(0, -2) for score in latest.values() if score.shape[-1] > chosen]
+        scores = [score.float().flatten(0, -2) for score in latest.get({}).values() if score.shape[-1] > chosen]
         if not scores:
             return None
         ranked = [score.topk(chosen + 1).values / score.square().mean(-1, keepdim=True).sqrt() for score in scores]
@@ -145,7 +159,7 @@ def _watch_routers(model: Any) -> Any:
     return margins
 
 
-def adopt(model: Any, position_shift: int = 0) -> Runner:
+def adopt(model: Any, position_shift: int = 0, keeps_cache: bool = True) -> Runner:
     """Drive a transformers model through its own `forward` and `generate`."""
     runner = describe(model)
     device = _device(model)
@@ -156,6 +170,9 @@ def adopt(model: Any, position_shift: int = 0) -> Runner:
         extra = {"position_ids": torch.arange(len(ids), device=device)[None] + position_shift} if position_shift else {}
         if token_type_ids:
             extra["token_type_ids"] = torch.tensor([token_type_ids], device=device)
+        # Some models take another path for one token with a cache, and such a cache costs nothing.
+        if not keeps_cache and len(ids) > 1 and getattr(model.config.get_text_config(), "use_cache", False):
+            extra["use_cache"] = False
         output = model(input_ids=tokens, attention_mask=torch.ones_like(tokens), **extra)
         return output.logits if hasattr(output, "logits") else output[0]
 

@@ -1,6 +1,6 @@
 """Read a torch model's weights as plain floats, and give the reference another model's."""
 
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -49,21 +49,24 @@ def _probe(module: Any, shape: list[int], like: Any) -> dict[str, Any]:
 
 
 @torch.no_grad()
-def replace(model: Any, weights: Weights, has_own: bool) -> None:
+def replace(model: Any, weights: Weights, has_own: bool = True, names: Container[str] | None = None) -> None:
+    """All of its parameters, or those with these names."""
     if weights.folder is not None:
-        _load_from(model, weights.folder, has_own)
+        _load_from(model, weights.folder, has_own, names)
     if weights.rounded_to is not None:
         for name, parameter in model.named_parameters():
-            if name not in weights.except_for:
+            if name not in weights.except_for and (names is None or name in names):
                 parameter.data = parameter.data.to(getattr(torch, weights.rounded_to)).to(parameter.dtype)
 
 
-def _load_from(model: Any, folder: Path, has_own: bool) -> None:
+def _load_from(model: Any, folder: Path, has_own: bool, names: Container[str] | None) -> None:
     """Tied tensors come apart where the other model has a value for each."""
     files = {path.stem: path for path in folder.glob("*.safetensors")}
     loaded: dict[Any, Any] = {}
     altered = []
     for name, own in list(model.named_parameters(remove_duplicate=False)):
+        if names is not None and name not in names:
+            continue
         if name in files:
             value = load_file(files[name])["value"]
             if value.shape != own.shape:

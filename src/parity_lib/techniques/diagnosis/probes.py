@@ -163,7 +163,7 @@ def open_suspects(
     """A user's suspect may patch anything, so it gets a process that is never used again, and nothing is cached."""
     engine = replace(reference.plain, name="with added suspects") if added_suspects() else reference.plain
     request = replace(reference.request("float32", weights), engine=engine)
-    with reference.open(request) as (worker, loaded):
+    with reference.open(request, whole=True) as (worker, loaded):
         how = [fingerprint_code("faults"), astuple(replace(request.weights, folder=None))]
         key = [reference.identity, how, loaded.environment, loaded.device, loaded.canary]
         yield (suspect_runner := SuspectRunner(worker, fingerprint_value(key), reference.scratch.path, tensors))

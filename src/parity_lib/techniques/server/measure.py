@@ -13,6 +13,7 @@ from parity_lib.core.evidence.top_logprobs import as_written, cut_errors, listed
 from parity_lib.core.evidence.trace import Errors, ScoringRequest, Trace
 from parity_lib.faults.errors import NotApplicableError
 from parity_lib.faults.registry import Value, faults
+from parity_lib.runtime import memory
 from parity_lib.runtime.reference import Reference
 from parity_lib.runtime.runner import Runner
 from parity_lib.techniques.server.evidence import Planted, ServerLog
@@ -40,12 +41,13 @@ def cut_to_listed(pass_: PassComparison, floors: list[list[Scores]], run: Run, s
 def plant_faults(comparison: Comparison, reference: Reference) -> list[Planted]:
     """For the passes that rest on tokens alone: what would a faulty model have chosen after the same text?"""
     spans = {pass_.pass_id: pass_.spans(reference.inputs) for pass_ in comparison.passes if pass_.rests_on_tokens}
-    if not spans:
+    request = reference.request("float32", reference.own_weights)
+    if not spans or memory.shortage(reference.settings, request):
         return []
     distinct = list(dict.fromkeys(span for each in spans.values() for span in each))
     exact = dict(zip(distinct, reference.exact(distinct, None), strict=True))
     planted = []
-    with reference.open(reference.request("float32", reference.own_weights)) as (worker, _):
+    with reference.open(request, whole=True) as (worker, _):
         for choices in PLANTS:
             found = next(filter(None, (worker.apply(_describe, *choice) for choice in choices)), None)
             if found is None:

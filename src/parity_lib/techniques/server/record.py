@@ -24,6 +24,7 @@ from parity_lib.runtime.provenance import detokenize
 from parity_lib.runtime.record import recorded_parameters
 from parity_lib.runtime.runner import Load
 from parity_lib.runtime.sides import checkpoint_of
+from parity_lib.runtime.worker import Scoring
 from parity_lib.techniques.sampling.drafter import drafter_path
 from parity_lib.techniques.sampling.evidence import SAMPLED
 from parity_lib.techniques.server.caller import Caller
@@ -148,4 +149,4 @@ def _score_drafter(recording: Recording, settings: Settings, scratch_files: Scra
     with open_worker(TORCH, "drafter") as worker:
         worker.load(Load(TORCH, drafting.checkpoint, "float32", settings.device), recording.inputs)
         for item in track(output.items, "the drafter"):
-            worker.score(item.span(recording.inputs), drafter_path(folder, item.key), None, True)
+            worker.score([Scoring(item.span(recording.inputs), drafter_path(folder, item.key))], keep_logits=True)

@@ -11,7 +11,7 @@ from parity_lib.core.evidence.records import Evidence, Timing
 from parity_lib.core.plugins import parse_engine
 from parity_lib.core.settings import Settings
 from parity_lib.runtime.host import open_worker
-from parity_lib.runtime.latency import timed
+from parity_lib.runtime.latency import require_room, timed
 from parity_lib.runtime.outputs import greedy
 from parity_lib.runtime.reference import Reference
 from parity_lib.runtime.technique import candidate_load
@@ -47,7 +47,9 @@ def _take_turns(evidence: Evidence, settings: SpeculativeParameters, depths: Seq
         driven = LOOP_ALONE in candidate.load(candidate_load(settings, settings.dtype), inputs).details
         if not own_plain:
             reference = Reference(settings, inputs)
-            plain, stock = stack.enter_context(reference.open(reference.request(comparison.precision)))
+            request = reference.request(comparison.precision)
+            require_room(settings, candidate_load(settings, settings.dtype), request)
+            plain, stock = stack.enter_context(reference.open(request, whole=True))
             if not stock.generates:
                 raise ParityError("the reference has no generate to time speculation against")
         deepest = max(drafted for item in alone.items for drafted, _ in item.cycles or [(0, 0)])

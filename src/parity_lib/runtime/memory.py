@@ -1,0 +1,65 @@
+"""What fits in memory, worked out from a checkpoint's headers before any weights load."""
+
+import math
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+import psutil
+
+from parity_lib.core.settings import Settings
+from parity_lib.runtime.checkpoint import TORCH, WEIGHT_FILES, Checkpoint
+from parity_lib.runtime.runner import Load
+
+LIBRARIES = 1.5e9
+"""What a run's processes hold beside weights, on short cases."""
+SHARE_OF_FREE = 0.8
+ALWAYS_FITS = 1.2e9
+"""Weights this small are held whole by default, however busy the machine is."""
+CGROUP_LIMIT = Path("/sys/fs/cgroup/memory.max")
+WEIGHTS_IN = {"U32": 8, "I32": 8, "U8": 2}
+"""A packed integer is taken to hold weights of 4 bits."""
+LOADING = 1.25
+"""A tensor that is converted as it loads is held twice for a while."""
+
+
+def parameters(checkpoint: Checkpoint) -> int:
+    tensors = checkpoint.tensors().values()
+    found = sum(math.prod(shape) * WEIGHTS_IN.get(stored, 1) for stored, shape in tensors)
+    return found or sum(path.stat().st_size for path in checkpoint.files(WEIGHT_FILES)) // 2
+
+
+def whole_bytes(request: Load) -> float:
+    each = 8 if request.reordering == "float64" else 4 if request.dtype == "float32" else 2
+    return each * parameters(request.checkpoint)
+
+
+def allowance(settings: Settings) -> float:
+    """In bytes, for all of a run's processes together."""
+    if settings.memory_gb is not None:
+        return settings.memory_gb * 1e9
+    free = psutil.virtual_memory().available
+    with suppress(OSError, ValueError):  # no container, or one whose limit is "max"
+        free = min(free, int(CGROUP_LIMIT.read_text()))
+    return max(SHARE_OF_FREE * free, LIBRARIES + LOADING * ALWAYS_FITS)
+
+
+def shortage(settings: Settings, *requests: Load) -> str | None:
+    """Why these models cannot all be held whole at once."""
+    needs = LIBRARIES + LOADING * sum(map(whole_bytes, requests))
+    if needs <= allowance(settings):
+        return None
+    return (
+        f"that needs about {needs / 1e9:.1f} GB, which is more than {'memory_gb' if settings.memory_gb else 'is free'}"
+    )
+
+
+def can_stream(request: Load) -> bool:
+    checkpoint, engine = request.checkpoint, request.engine
+    plain = engine.kind == TORCH.kind and "compile" not in engine.options
+    return plain and not checkpoint.mlx_quantized and bool(checkpoint.tensors())
+
+
+def fitted(request: Load, settings: Settings) -> Load:
+    """Streamed, if it does not fit whole and can be."""
+    return replace(request, streamed=bool(shortage(settings, request)) and can_stream(request))
