@@ -281,7 +281,7 @@ def test_a_hub_checkpoint_comes_whole_and_without_its_siblings(bundle, tmp_path,
     own = [path.relative_to(bundle / "tiny").as_posix() for path in (bundle / "tiny").rglob("*") if path.is_file()]
     repository = {prefix + name: bundle / "tiny" / name for prefix in ("", "tiny/", "other/") for name in own}
 
-    def download(_name, allow_patterns, ignore_patterns=None, **_):
+    def download(allow_patterns, ignore_patterns=None, **_):
         for name in filter_repo_objects(repository, allow_patterns=allow_patterns, ignore_patterns=ignore_patterns):
             (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
             shutil.copy(repository[name], tmp_path / name)

@@ -1,5 +1,7 @@
 """A model that does not fit is read one layer at a time, and gives the bits that it gives whole."""
 
+import json
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 
@@ -11,9 +13,13 @@ import tiny
 import torch
 from conftest import noted, verdicts
 from safetensors.torch import load_file, save_file
+from test_candidates import scoring
 
 from parity_lib import ParityError, Settings
 from parity_lib.common.arrays import to_float32
+from parity_lib.common.fingerprints import fingerprint_array
+from parity_lib.core.evidence.scores import Scores, write_scores
+from parity_lib.core.evidence.trace import ScoringRequest
 from parity_lib.engines.torch import eager_rows, streaming
 from parity_lib.engines.torch.model import load
 from parity_lib.runtime import memory
@@ -133,3 +139,71 @@ def test_long_eager_attention_goes_by_rows(checkpoint, monkeypatch):
     with runner.around():
         np.testing.assert_allclose(to_float32(runner.forward(ids)), whole, atol=1e-4)
     assert max(largest) <= 2000
+
+
+@pytest.fixture
+def many_logits(monkeypatch):
+    monkeypatch.setattr(memory, "MANY_LOGITS", 10_000)
+    monkeypatch.setattr(memory, "KEPT_LOGITS", 50_000)
+
+
+@pytest.mark.parametrize("streamed", [False, True])
+def test_blocks_of_logits_come_from_one_pass(llama, streamed):
+    runner = load(Load(TORCH, find_checkpoint(llama), "float32", "cpu", streamed=streamed))
+    whole, calls = to_float32(runner.forward(CASES[1]))[0], []
+    runner.model.model.layers[0].register_forward_hook(lambda *_: calls.append(1))
+    blocks = [to_float32(block)[0] for block in runner.blocks(CASES[1], 30)]
+    np.testing.assert_allclose(np.concatenate(blocks), whole, atol=1e-5)
+    assert ([len(block) for block in blocks], calls) == ([30, 30, 20], [1])
+    assert runner.forward(CASES[0]).shape[1] == len(CASES[0])
+
+
+@pytest.mark.parametrize("start", [0, 7, 10, 29])
+def test_scores_are_the_same_from_blocks(tmp_path, start):
+    expected = np.random.default_rng(0).standard_normal((30, 200), np.float32)
+    found = expected + np.random.default_rng(1).standard_normal((30, 200), np.float32) / 100
+    found[2, 3] = np.nan
+
+    def scores(name, stride, pieces):
+        span = ScoringRequest(tuple(range(30)), start, labels=(4, 5), stride=stride)
+        write_scores(tmp_path / f"exact-{name}", np.split(expected, pieces), 30, span, None, True)
+        write_scores(tmp_path / name, np.split(found, pieces), 30, span, tmp_path / f"exact-{name}", True)
+        return Scores(tmp_path / name)
+
+    whole, thin = scores("whole", 1, 1), scores("thin", 3, 3)
+    assert thin.digest == whole.digest == fingerprint_array(found)["sha256"] and thin.trace.nonfinite.sum() == 1
+    assert all(np.array_equal(values, getattr(whole.trace, name), equal_nan=True) for name, values in thin.trace)
+    assert np.array_equal(thin.logits[::-1], whole.logits[::-3], equal_nan=True)
+    assert np.array_equal(thin.errors.peak[::-3], whole.errors.peak[::-3])
+    assert thin.errors.bands.mean() == pytest.approx(whole.errors.bands.mean(), rel=0.3)
+
+
+@pytest.mark.parametrize("candidate", ["torch+eager", "mlx"])
+def test_with_many_logits_an_honest_path_passes(check, many_logits, candidate):
+    result = check(candidate, max_tokens=8)
+    assert result.verdict == "equivalent" and noted(result, "exact at one position in 11")
+
+
+def test_with_many_logits_a_fault_shows_at_a_position_that_is_not_kept_whole(check, many_logits):
+    def at_one_position(logits, ids):
+        logits[len(ids) - 2] *= 1.01 if len(ids) > 100 else 1
+        return logits
+
+    result = check(scoring(at_one_position), dtype="float32")
+    assert result.evidence.inputs.stride > 2 and result.verdict == "different"
+
+
+def test_identical_is_judged_on_whole_logits(check, many_logits):
+    assert check("torch", require="identical", max_tokens=2).evidence.inputs.stride == 1
+
+
+@pytest.mark.parametrize(("architecture", "fetched"), [("LlamaForCausalLM", True), ("WhisperModel", False)])
+def test_the_hub_is_asked_for_a_revision_and_for_no_weights_in_vain(tmp_path, monkeypatch, architecture, fetched):
+    asked, folder = [], tmp_path / "snapshots" / ("a" * 40)
+    folder.mkdir(parents=True)
+    (folder / "config.json").write_text(json.dumps({"architectures": [architecture]}))
+    monkeypatch.setattr("huggingface_hub.snapshot_download", lambda **given: asked.append(given) or folder)
+    with nullcontext() if fetched else pytest.raises(ParityError, match="parity checks causal"):
+        assert find_checkpoint(f"some/{architecture}@v2").commit == "a" * 40
+    assert {(each["repo_id"], each["revision"]) for each in asked} == {(f"some/{architecture}", "v2")}
+    assert any("*.safetensors" in each["allow_patterns"] for each in asked) == fetched

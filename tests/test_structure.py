@@ -101,14 +101,19 @@ def test_a_notebook_with_a_pass_and_a_check_of_its_own(llama, tmp_path):
     notebook = nbformat.read(shipped()["torch"], 4)
     for cell in notebook.cells:
         cell.source = cell.source.replace("    decode(batch=6),", "    decode(batch=3, max_tokens=5),").replace(
-            "checks = []", 'checks = [lambda result: parity.Check("cases", "inconclusive", "we want 100 of them")]'
+            "checks = []", "from mine import enough\n\nchecks = [enough]"
         )
+    (tmp_path / "mine.py").write_text(
+        'import parity_lib\nenough = lambda _: parity_lib.Check("cases", "inconclusive", "few")\n'
+    )
     nbformat.write(notebook, tmp_path / "own.ipynb")
     done = run("parity_lib", "run", "own.ipynb", "--out", "out", cwd=tmp_path, model=llama, workload="quick")
     assert done.returncode == 3, done.stderr
     found = verify(tmp_path / "out")
     assert (found.state, found.recorded) == ("verified", ['the check "cases" (inconclusive), whose code is not here'])
     assert "decoding 5 tokens in batches of 3 (float32)" in (tmp_path / "out" / "verdict.json").read_text()
+    (tmp_path / "mine.py").write_text("enough = None\n")
+    assert 'the module "mine.py" has changed' in run("parity_lib", "verify", "out", cwd=tmp_path).stdout
 
 
 def test_a_pass_of_one_s_own_reaches_a_fault_that_the_usual_ones_miss(check):
@@ -138,6 +143,33 @@ def test_a_pass_that_is_left_out_is_named_and_a_check_cannot_excuse_a_fault(chec
         parity_lib.judge(result.evidence, [lambda _: True])
     with pytest.raises(ParityError, match="listed twice"):
         check("torch", passes=[forward(), forward()])
+
+
+def test_what_was_asked_for_and_not_run_does_not_pass(check):
+    def own(kind, **more):
+        return Pass(PassSpec(id="own", name="my pass", kind=kind), **more)
+
+    left_out = check(
+        "torch+eager", dtype="float32", temperature=0.7, passes=[forward(), own("greedy", requests=lambda _: [])]
+    )
+    assert [name for name, verdict in verdicts(left_out).items() if verdict == "inconclusive"] == [
+        "my pass",
+        "sampling",
+    ]
+    for kind in ("sampled", "prefill"):
+        with pytest.raises(ParityError, match='must be of the kind "greedy"'):
+            check("torch+eager", passes=[forward(), own(kind)])
+
+
+def test_a_later_check_does_not_replace_a_stored_one(eager):
+    failed = parity_lib.judge(eager.evidence, [lambda _: Check("mine", "different", "no")])
+    assert parity_lib.judge(failed.evidence, [lambda _: Check("mine", "equivalent", "yes")]).verdict == "different"
+
+
+def test_a_list_in_an_empty_slot_keeps_what_is_appended(eager):
+    evidence = eager.evidence.model_copy(deep=True)
+    evidence.trials.append("a trial")
+    assert evidence.trials == ["a trial"]
 
 
 def test_the_core_names_no_technique_and_no_engine():

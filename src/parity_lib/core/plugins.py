@@ -1,11 +1,9 @@
 """The engines and the techniques. Each is found by its place, so that adding one edits no list."""
 
 import importlib
-import pkgutil
 from collections.abc import Callable, Iterator
 from functools import cache
 from pathlib import Path
-from types import ModuleType
 from typing import Any, ClassVar
 
 from pydantic import BaseModel
@@ -43,20 +41,25 @@ class Plugin:
         return None
 
 
-def _modules(package: str, inside: str = "") -> Iterator[ModuleType]:
-    for found in pkgutil.iter_modules(importlib.import_module(package).__path__):
-        yield importlib.import_module(f"{package}.{found.name}{inside}")
+def _declared(package: str, name: str, inside: str = "") -> Iterator[Any]:
+    """What each file or folder there declares under this name. One that lacks it is refused, and not passed over."""
+    (folder,) = importlib.import_module(package).__path__
+    for path in sorted(Path(folder).glob("[a-z]*")):
+        if path.suffix == ".py" or any(path.glob("*.py")):
+            module = importlib.import_module(f"{package}.{path.stem}{inside}")
+            if not hasattr(module, name):
+                raise ParityError(f"{module.__name__} defines no {name}; see docs/architecture.md")
+            yield getattr(module, name)
 
 
 @cache
 def engines() -> dict[str, Engine]:
-    return {module.ENGINE.name: module.ENGINE for module in _modules("parity_lib.engines")}
+    return {engine.name: engine for engine in _declared("parity_lib.engines", "ENGINE")}
 
 
 @cache
 def plugins() -> list[Plugin]:
-    found = [module.TECHNIQUE for module in _modules("parity_lib.techniques", ".technique")]
-    return sorted(found, key=lambda plugin: plugin.order)
+    return sorted(_declared("parity_lib.techniques", "TECHNIQUE", ".technique"), key=lambda plugin: plugin.order)
 
 
 def known_passes() -> dict[PassId, PassSpec]:

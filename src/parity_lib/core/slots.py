@@ -33,7 +33,10 @@ class Extensible(BaseModel):
     if not TYPE_CHECKING:  # a notebook may write `evidence.trials`; the library goes through the typed slot
 
         def __getattr__(self, name: str) -> Any:
-            return _SLOTS[name].of(self) if name in _SLOTS else super().__getattr__(name)
+            if name not in _SLOTS:
+                return super().__getattr__(name)
+            value = _SLOTS[name].of(self)
+            return value if value is None else self.slots.setdefault(name, value)  # so that `.append` is kept
 
 
 class Slot(Generic[Data]):

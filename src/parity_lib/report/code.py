@@ -9,14 +9,14 @@ from typing import Any
 from parity_lib.common.defaults import DEFAULT_REFERENCE
 from parity_lib.common.digests import Stamp, stamp
 from parity_lib.common.fingerprints import PACKAGE, fingerprint_file, fingerprint_value
+from parity_lib.core.checks.result import Result
 from parity_lib.core.checks.technique import techniques
-from parity_lib.core.evidence.records import Evidence
 from parity_lib.core.plugins import engine_named, engines
 from parity_lib.core.verdicts import RULES
 
 ALWAYS = ("core", "runtime", "workloads")
-VIEWS = ("display", "views.py", "tables.py", "progress.py")
-"""The folders and files that only show things."""
+VIEWS = ("display/*", "techniques/*/views.py", "techniques/*/tables.py", "common/progress.py")
+"""The files that only show things."""
 
 
 def meaning(node: Any) -> Any:
@@ -47,14 +47,16 @@ def fingerprint_cells(notebook: Any) -> str:
     return fingerprint_value([cell(each.source) for each in notebook.cells if each.cell_type == "code"])
 
 
-def code_sources(evidence: Evidence) -> dict[str, Any]:
+def code_sources(result: Result) -> dict[str, Any]:
     """What verdict.json says of parity's code: the parts that had a say in this verdict, and their fingerprint."""
-    used = [each for each in techniques() if each.took_part(evidence)]
+    evidence, sources = result.evidence, {check.source for check in result.checks}
+    used = [each for each in techniques() if each.name in sources or each.took_part(evidence)]
     sides = [engine_named(side.engine) for side in (evidence.candidate, evidence.reference)]
     # A user's function may return any module that an engine can drive.
     drivers = [each for each in engines().values() if each in sides or (each.adopts and None in sides)]
     parts = {*ALWAYS, f"engines/{DEFAULT_REFERENCE}", *(f"engines/{each.name}" for each in drivers)}
     parts |= {part for each in used for part in (f"techniques/{each.name}", *each.uses)}
+    parts |= {"report/saved"} if evidence.imported else set()
     return {"code": fingerprint_parts(parts), "parts": sorted(parts), "rules": RULES}
 
 
@@ -64,7 +66,7 @@ def fingerprint_parts(parts: Iterable[str]) -> str:
     while waiting:
         file = waiting.pop()
         name = file.relative_to(PACKAGE)
-        if name.as_posix() not in found and not set(name.parts) & set(VIEWS):
+        if name.as_posix() not in found and not any(map(name.match, VIEWS)):
             found[name.as_posix()], imported = _read(file, stamp(file))
             waiting += imported
     return fingerprint_value(found)

@@ -22,14 +22,14 @@ LONGEST_STATE = 100
 
 def slices(result: Result) -> Plot | Table:
     """The logit error as a multiple of the floor, over all questions and by their length."""
-    return figures.slices(replace(result, analyses=[_broad(comparison) for comparison in result.analyses]))
+    return figures.slices(replace(result, analyses=[_broad(analysis) for analysis in result.analyses]))
 
 
-def _broad(comparison: Analysis) -> Analysis:
-    broad = copy(comparison)
+def _broad(analysis: Analysis) -> Analysis:
+    broad = copy(analysis)
     broad.slices = {
         pass_id: table[table["facet"] != "case"].sort_values("key", key=_as_number, na_position="first")
-        for pass_id, table in comparison.slices.items()
+        for pass_id, table in analysis.slices.items()
     }
     return broad
 
@@ -42,13 +42,13 @@ def most_moved(result: Result, count: int = 3) -> Table:
     """At each precision, the options whose probability is furthest from the reference's, one for each question."""
     states = {case.id: case.decision.question[0] for case in result.evidence.inputs.cases if case.decision}
     rows = []
-    for comparison in result.analyses:
-        worst = comparison.answers.sort_values("candidate_vs_reference", ascending=False, na_position="first")
+    for analysis in result.analyses:
+        worst = analysis.answers.sort_values("candidate_vs_reference", ascending=False, na_position="first")
         for row in worst.head(count).itertuples():
             option, state = np.abs(np.subtract(row.p_candidate, row.p_reference)).argmax(), states[row.case]
             rows.append(
                 {
-                    "precision": comparison.precision,
+                    "precision": analysis.precision,
                     "case": row.case,
                     "text": state[:LONGEST_STATE] + ("…" if len(state) > LONGEST_STATE else ""),
                     "option": row.choices[option],

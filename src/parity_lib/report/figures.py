@@ -15,26 +15,25 @@ PLOTTED_FACETS = ("all", "positions", "vocabulary")
 
 
 def _with_logits(result: Result) -> list[Analysis]:
-    return [comparison for comparison in result.analyses if "forward" in comparison.positions]
+    return [analysis for analysis in result.analyses if "forward" in analysis.positions]
 
 
 def slices(result: Result) -> Plot | Table:
     """Each broad slice's logit error as a multiple of the floor, and each pass's worst case."""
-    tables = {comparison: table for comparison in result.analyses if len(table := _plotted_slices(comparison))}
+    tables = {analysis: table for analysis in result.analyses if len(table := _plotted_slices(analysis))}
     if not tables:
         return nothing("The candidate showed tokens only, so there is no error to measure.")
     worst = [
-        f"{figure(table['ratio'].max())} times the floor in {comparison.precision}"
-        for comparison, table in tables.items()
+        f"{figure(table['ratio'].max())} times the floor in {analysis.precision}" for analysis, table in tables.items()
     ]
     labels = list(dict.fromkeys(label for table in tables.values() for label in table["label"]))
     title = f"In the worst of these slices, the error is {' and '.join(worst)}"
     with panels(title, len(tables), 1.7 + 0.24 * len(labels), sharey=True) as (plot, axes):
-        for panel, (comparison, table) in zip(axes, tables.items(), strict=True):
+        for panel, (analysis, table) in zip(axes, tables.items(), strict=True):
             rows = table["label"].map(labels.index)
             left = max(min(0.1, table["ratio"].min() / 2), 1e-3)
-            right = 2 * max(comparison.limit, table["ratio"].max())
-            panel.axvspan(left, comparison.limit, label="within rounding", **BAND)
+            right = 2 * max(analysis.limit, table["ratio"].max())
+            panel.axvspan(left, analysis.limit, label="within rounding", **BAND)
             panel.axvline(1, color=COLOURS["stock"], linewidth=1, label="the floor")
             panel.hlines(
                 rows, table["low"].clip(left), table["high"].clip(left), color=COLOURS["candidate"], linewidth=1
@@ -48,27 +47,27 @@ def slices(result: Result) -> Plot | Table:
                 label="candidate",
                 clip_on=False,
             )
-            panel.set(xscale="log", xlim=(left, right), title=comparison.precision, xlabel="error / floor")
+            panel.set(xscale="log", xlim=(left, right), title=analysis.precision, xlabel="error / floor")
             plain_ticks(panel.xaxis, decades=np.log10(right / left))
         axes[0].set_yticks(range(len(labels)), labels)
         axes[0].set_ylim(len(labels) - 0.4, -0.6)
     return plot
 
 
-def _plotted_slices(comparison: Analysis) -> pd.DataFrame:
+def _plotted_slices(analysis: Analysis) -> pd.DataFrame:
     parts = []
-    for pass_id, table in comparison.slices.items():
+    for pass_id, table in analysis.slices.items():
         table = table[table["metric"] == ("logits" if (table["metric"] == "logits").any() else "logprob")]
         if table.empty:
             continue
         broad = table[
-            table["facet"].isin(PLOTTED_FACETS if pass_id == comparison.comparison.passes[0].pass_id else ["all"])
+            table["facet"].isin(PLOTTED_FACETS if pass_id == analysis.comparison.passes[0].pass_id else ["all"])
         ]
         broad = broad.assign(
-            label=broad["slice"].str.replace(r"^(at|in|over) ", f"{comparison.names[pass_id]}: ", regex=True)
+            label=broad["slice"].str.replace(r"^(at|in|over) ", f"{analysis.names[pass_id]}: ", regex=True)
         )
         cases = table[table["facet"] == "case"]
-        parts += [broad, cases.nlargest(1, "ratio").assign(label=f"{comparison.names[pass_id]}: worst case")]
+        parts += [broad, cases.nlargest(1, "ratio").assign(label=f"{analysis.names[pass_id]}: worst case")]
     return pd.concat(parts) if parts else pd.DataFrame()
 
 

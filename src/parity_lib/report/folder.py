@@ -47,7 +47,7 @@ def result_files(result: Result, sources: Mapping[str, Any]) -> dict[str, bytes]
     files = {f"evidence/{name}": data for name, data in evidence_files(result.evidence).items()} | derived_files(result)
     timed = {TIMINGS, *(name for each in techniques() for name, has_timings in each.files.items() if has_timings)}
     digests = {name: None if name in timed else hashlib.sha256(data).hexdigest() for name, data in files.items()}
-    verdict = result.to_dict() | {"sources": code_sources(result.evidence) | dict(sources)}
+    verdict = result.to_dict() | {"sources": code_sources(result) | dict(sources)}
     return files | {VERDICT_FILE: verdict_file(verdict, digests)}
 
 

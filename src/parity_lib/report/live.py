@@ -18,7 +18,7 @@ from parity_lib.core.settings import Settings, all_parameters
 from parity_lib.display.pages import pending_html
 from parity_lib.report import cells
 from parity_lib.report.folder import HANDOVER, VERDICT_FILE, claim, publish, result_files
-from parity_lib.report.sources import file_stamps, snapshot
+from parity_lib.report.sources import file_stamps, local_imports, snapshot
 
 ALWAYS_READ = ("model", "candidate", "candidate_model", "workload", "require")
 """To leave one of these at its default would be to judge something else, so they count in any cell."""
@@ -118,7 +118,9 @@ class Report(ReportRun):
             self.withdraw()
             raise
         if folder := Path(handover) if handover else self.settings.out_folder:
-            publish(folder, result_files(result, result.evidence._sources or self._sources))
+            sources = result.evidence._sources or self._sources
+            imports = local_imports((cell, Path()) for cell in self._history) | sources.get("imports", {})
+            publish(folder, result_files(result, {**sources, "imports": imports}))
         if self._verdict is not None:
             self._verdict.update(result)
         if handover:

@@ -2,7 +2,7 @@
 
 import importlib.util
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -40,16 +40,17 @@ def snapshot(parameters: Mapping[str, Any]) -> dict[str, Any]:
     """The fingerprints of each file that a parameter names, and of what it imports. Checkpoints have their own."""
     found = {name: _fingerprint(name, value) for name, value in parameters.items() if name not in (*CHECKPOINTS, "out")}
     files = {name: digest for name, digest in found.items() if digest}
-    return {"files": files, "imports": {label: _fingerprint_code(Path(label)) for label in _imports(parameters)}}
+    named = (file for file in map(_file, parameters.values()) if file and file.suffix == ".py")
+    return {"files": files, "imports": local_imports((file.read_bytes(), file.parent) for file in named)}
 
 
-def _imports(parameters: Mapping[str, Any]) -> list[str]:
-    """The modules and packages under the working directory that the user's functions import."""
-    found, named = Dependencies(), [file for file in map(_file, parameters.values()) if file and file.suffix == ".py"]
-    for file in named:
-        found.follow(file.read_bytes(), file.name, file.parent)
+def local_imports(code: Iterable[tuple[str | bytes, Path]]) -> dict[str, str | None]:
+    """The fingerprints of the modules under the working directory that these sources, each in its folder, import."""
+    found = Dependencies()
+    for source, folder in code:
+        found.follow(source, "", folder)
     labels = (public_name(str(path)) for path in found.paths.values())
-    return sorted(label for label in labels if Path(label).exists())
+    return {label: _fingerprint_code(Path(label)) for label in sorted(labels) if Path(label).exists()}
 
 
 def _fingerprint_code(path: Path) -> str | None:

@@ -24,7 +24,7 @@ def flips(result: Result) -> Table:
 
 
 def forks(result: Result, most_rows: int | None = MOST_ROWS) -> Table:
-    tokens = sum(len(comparison.positions[pass_id]) for comparison in result.analyses for pass_id in comparison.forks)
+    tokens = sum(len(analysis.positions[pass_id]) for analysis in result.analyses for pass_id in analysis.forks)
     nothing = f"Each of the {count(tokens, 'generated token')} is the reference's first choice."
     found = result.forks()
     if len(found):  # side by side, all the columns would push the verdict off the page

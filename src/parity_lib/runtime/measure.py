@@ -90,6 +90,7 @@ def _begin(recording: Recording, inputs: Inputs, settings: Settings, reference: 
         other_stop_ids=None if set(stop_ids) == set(inputs.stop_ids) else (inputs.stop_ids, stop_ids),
         other_temperatures=_other_temperatures(recording, inputs),
         planned=recording.planned,
+        unmade=recording.unmade,
         words=dict(recording.words),
         notes=list(recording.notes),
         **copy.deepcopy(recording.slots),

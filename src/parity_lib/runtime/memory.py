@@ -7,6 +7,7 @@ from pathlib import Path
 
 import psutil
 
+from parity_lib.core.evidence.inputs import Inputs
 from parity_lib.core.settings import Settings
 from parity_lib.runtime.checkpoint import TORCH, WEIGHT_FILES, Checkpoint
 from parity_lib.runtime.runner import Load
@@ -21,6 +22,8 @@ WEIGHTS_IN = {"U32": 8, "I32": 8, "U8": 2}
 """A packed integer is taken to hold weights of 4 bits."""
 LOADING = 1.25
 """A tensor that is converted as it loads is held twice for a while."""
+MANY_LOGITS, KEPT_LOGITS = 2**28, 2**25
+"""Of a forward pass with more logits than the first, about the second are kept whole."""
 
 
 def parameters(checkpoint: Checkpoint) -> int:
@@ -63,3 +66,9 @@ def can_stream(request: Load) -> bool:
 def fitted(request: Load, settings: Settings) -> Load:
     """Streamed, if it does not fit whole and can be."""
     return replace(request, streamed=bool(shortage(settings, request)) and can_stream(request))
+
+
+def stride(inputs: Inputs) -> int:
+    """One in how many rows of the forward pass are kept whole. It is odd, so that it meets every place in a tile."""
+    logits = inputs.vocab_size * sum(len(inputs.positions(inputs.span(case))) for case in range(len(inputs.cases)))
+    return 1 if logits <= MANY_LOGITS else math.ceil(logits / KEPT_LOGITS) | 1

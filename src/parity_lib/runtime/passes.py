@@ -10,6 +10,7 @@ from parity_lib.common.errors import ParityError
 from parity_lib.core.evidence.inputs import Inputs
 from parity_lib.core.evidence.records import PassOutput, SequenceOutput
 from parity_lib.core.passes import ACTION, ALONE, BATCH, FORWARD, PassSpec
+from parity_lib.core.plugins import known_passes
 from parity_lib.core.settings import Settings
 from parity_lib.runtime.candidate import Candidate
 from parity_lib.runtime.outputs import decodable
@@ -41,7 +42,9 @@ class Pass:
         if self.rows is not None:
             return self.rows(inputs, settings)
         if self.spec.kind == "prefill":
-            return sum(1 if inputs.classes else len(case.ids) - case.start for case in inputs.cases)
+            return sum(
+                1 if inputs.classes else (len(case.ids) - case.start) // inputs.stride + 1 for case in inputs.cases
+            )
         own = (inputs.cases[item.case].max_tokens for item in self.requests(inputs))
         return sum(self.spec.max_tokens or length or settings.max_tokens for length in own)
 
@@ -83,6 +86,10 @@ def with_parameters(settings: Settings, passes: Sequence[Pass]) -> Settings:
     ids = [each.spec.id for each in passes]
     if twice := next((each for each in ids if ids.count(each) > 1), None):
         raise ParityError(f'the pass "{twice}" is listed twice')
+    for each in (each for each in passes if each.spec.id not in known_passes()):
+        if each.spec.kind == "sampled" or (each.spec.kind == "prefill" and each.run is None):
+            usual = "sample" if each.spec.kind == "sampled" else "forward"
+            raise ParityError(f'the pass "{each.spec.id}" must be of the kind "greedy"; list parity.passes.{usual}()')
     changes = {name: value for each in passes for name, value in each.sets.items()}
     return (
         Settings(**{name: value for name, value in settings if name != "evidence"} | changes) if changes else settings

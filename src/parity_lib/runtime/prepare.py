@@ -9,6 +9,7 @@ from parity_lib.core.evidence.inputs import Departures, Inputs
 from parity_lib.core.evidence.records import Recording
 from parity_lib.core.plugins import engine_named, engines, parse_engine
 from parity_lib.core.settings import Settings
+from parity_lib.runtime import memory
 from parity_lib.runtime.checkpoint import TORCH
 from parity_lib.runtime.host import open_worker
 from parity_lib.runtime.lengths import lengthen, with_crossing
@@ -74,6 +75,7 @@ def tokenize(workload: Workload, settings: Settings) -> Inputs:
         inputs = worker.encode(workload, checkpoint, given.max_tokens, given.seed)
     lengthen(inputs, checkpoint, given.max_tokens, given.long_tokens, given.cross)
     inputs.notes = [*workload.notes, *inputs.notes]
+    inputs.stride = 1 if settings.require == "identical" else memory.stride(inputs)
     for technique in live_techniques():
         technique.prepare(workload, inputs, settings)
     # A recording may hold the real date of the day on which it was made.

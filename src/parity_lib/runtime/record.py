@@ -14,7 +14,7 @@ from parity_lib.core.evidence.inputs import Inputs
 from parity_lib.core.evidence.records import Recording, Run
 from parity_lib.core.evidence.trace import Trace
 from parity_lib.core.passes import ACTION, ALONE, BATCH, FORWARD, PassId, PassSpec
-from parity_lib.core.plugins import parse_engine
+from parity_lib.core.plugins import known_passes, parse_engine
 from parity_lib.core.settings import Settings, recorded_names
 from parity_lib.runtime import ignored_checkpoint, memory
 from parity_lib.runtime.cache import Scratch, ScratchFiles
@@ -54,10 +54,18 @@ def record(
     if recorded := recording_of(settings, "candidate"):
         # It cannot run again, and must have done what the passes stand for.
         recorded.parameters |= {name: value for each in passes for name, value in each.sets.items()}
-        return recorded
+        return _with_unmade(recorded, passes)
     others = (technique.record(workload, inputs, settings, passes, portable) for technique in live_techniques())
     recording = next(filter(None, others), None) or _Recorder(inputs, settings, passes, portable).record(workload)
     recording.planned = [each.spec.id for each in passes]
+    return _with_unmade(recording, passes)
+
+
+def _with_unmade(recording: Recording, passes: Sequence[Pass]) -> Recording:
+    """The judge knows why one of parity's passes is absent. Of a user's own, it knows only this."""
+    first = recording.runs[0]
+    own = (each.spec for each in passes if each.spec.id not in known_passes() and each.spec.name not in first.crashes)
+    recording.unmade = [spec.name for spec in own if not first.find(spec.id)]
     return recording
 
 

@@ -149,7 +149,7 @@ class Reference:
         with self.open(request) as (worker, loaded):
             # The canary is in the key, so a change that no fingerprint or version shows still misses the cache.
             weights = astuple(replace(request.weights, folder=None))
-            how = [request.engine.name, request.dtype, request.reordering, weights]
+            how = [request.engine.name, request.dtype, request.reordering, weights, self.inputs.stride > 1]
             key = [self.identity, how, loaded.environment, loaded.device, loaded.canary]
             for index, span in enumerate(spans):
                 baseline = against[index] if against else None

@@ -4,9 +4,10 @@ import atexit
 import gc
 import sys
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Any, Concatenate, NamedTuple, ParamSpec, TypeVar
 
@@ -36,6 +37,8 @@ from parity_lib.workloads import Workload
 P = ParamSpec("P")
 R = TypeVar("R")
 
+BLOCK = 2**25
+"""The logits that an engine is asked for at a time, where they are many."""
 CANARY_TOKENS = 8
 CANARY_QUESTIONS = 3
 NO_SEGMENTS = "The candidate takes no token_type_ids, so it ran without the segments that the reference had."
@@ -257,16 +260,20 @@ class Worker:
                     job()
 
     def _score(self, span: ScoringRequest, path: Path, against: Path | None, keep_logits: bool) -> None:
-        logits = self._decision(span) if span.batch else self._logits(span.ids, span.segments)
-        rows = self._rows(span.ids)
-        missing = rows - len(logits)
-        if missing:
-            logits = np.full((rows, logits.shape[1]), np.nan, np.float32)
+        blocks: Iterator[Array]
+        rows, runner = self._rows(span.ids), self.runner
+        if self.inputs.stride > 1 and runner.blocks and not span.segments:
+            blocks, missing = map(self._checked, runner.blocks(list(span.ids), BLOCK // self.inputs.vocab_size + 1)), 0
+        else:
+            logits = self._decision(span) if span.batch else self._logits(span.ids, span.segments)
+            missing = rows - len(logits)
+            blocks = iter([np.full((rows, logits.shape[1]), np.nan, np.float32) if missing else logits])
+        blocks = chain([next(blocks)], blocks)  # the routers have run once there is a first block
         margins = self.runner.router_margins() if self.runner.router_margins else None
         if margins is not None:  # the first kept row answers for the rows before it
             first = len(margins) - rows + span.start
             margins = np.append(margins[: first + 1].min(), margins[first + 1 :])
-        write_scores(path, logits, span, against, keep_logits, missing, margins)
+        write_scores(path, blocks, rows, span, against, keep_logits, missing, margins)
 
     def generate(self, cases: list[SequenceOutput], sampling: Sampling, paths: list[Path]) -> list[SequenceOutput]:
         """Fill in these items in one call. Where the engine shows the logits of each step, they go to `paths`."""
@@ -280,7 +287,8 @@ class Worker:
         for row, (case, generation, path) in enumerate(zip(cases, generations, paths, strict=True)):
             item = item_of(case, row, generation, sampling, self.inputs)
             if getattr(generation, "logits", None) is not None:
-                write_scores(path, self._steps(generation, item), ScoringRequest(()), None, keep_logits=True)
+                steps = self._steps(generation, item)
+                write_scores(path, [steps], len(steps), ScoringRequest(()), None, keep_logits=True)
                 item.digest = Scores(path).digest
             items.append(item)
         return items

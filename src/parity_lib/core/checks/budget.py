@@ -19,7 +19,8 @@ def check_budget(analysis: Analysis) -> Check | None:
     check = partial(Check, f"budget ({comparison.precision})", id="budget", precision=comparison.precision)
     pass_ = comparison.find("forward")
     if pass_ is None or pass_.error is None:
-        remedy = analysis.reading.for_logits
+        listed = "forward" in (analysis.evidence.planned or ["forward"])
+        remedy = analysis.reading.for_logits if listed else "add parity.passes.forward() to the passes"
         return check("inconclusive", f"the loss cannot be measured from tokens alone; {remedy}")
 
     loss = pass_.error.kl if pass_.loss is None else pass_.loss
@@ -27,7 +28,7 @@ def check_budget(analysis: Analysis) -> Check | None:
     cases = rows.groupby(analysis.positions["forward"]["group"]).sum()
     mean = float(rows["loss"].mean())
     low, high = clustered_ratio(cases["loss"].to_numpy(), cases["n"].to_numpy(), thresholds.confidence)
-    if not comparison.exact:
+    if not comparison.exact or analysis.evidence.inputs.stride > 1:
         low, high = low / thresholds.estimated_kl, high * thresholds.estimated_kl
     rounding = thresholds.ratio[comparison.precision] ** 2 * float(pass_.floor.kl[pass_.has_logprobs].mean())
     budget = analysis.evidence.settings.budget

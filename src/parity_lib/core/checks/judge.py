@@ -30,7 +30,8 @@ def judge(evidence: Evidence, checks: Sequence[OwnCheck] = ()) -> Result:
     result = next((whole for whole in wholes if whole is not None), None)
     result = _compare(evidence, techniques) if result is None else result
     if checks:
-        result.evidence = evidence.model_copy(update={"own_checks": [_outcome(check, result) for check in checks]})
+        own = dict.fromkeys([*evidence.own_checks, *(_outcome(check, result) for check in checks)])
+        result.evidence = evidence.model_copy(update={"own_checks": list(own)})
     return _with_own_checks(result)
 
 
@@ -62,6 +63,8 @@ def _compare(evidence: Evidence, techniques: list[Technique]) -> Result:
         add(technique.first_checks(judging), technique)
     for analysis in analyses:
         add([*check_crashes(analysis), *analysis.checks, check_budget(analysis)])
+    unmade = "this pass was not made: it has no requests, or the candidate is a recording or cannot decode them"
+    add(Check(name, "inconclusive", unmade, id="unmade") for name in evidence.unmade)
     if not analyses:
         add([Check("outputs", "inconclusive", reading.no_outputs)])
     elif not analyses[0].comparison.compared and not analyses[0].comparison.crashes:

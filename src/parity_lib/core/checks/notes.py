@@ -42,6 +42,11 @@ def _not_checked(evidence: Evidence, analyses: list[Analysis]) -> Iterator[str]:
             "A recording keeps no whole logits, so errors are estimated from its top tokens and sketches. "
             "The workload, dtype and max_tokens are those that it was made with."
         )
+    elif evidence.inputs.stride > 1:
+        yield (
+            f"The logits are many, so the forward pass's errors are exact at one position in {evidence.inputs.stride}. "
+            "At the others they are estimated from top tokens and sketches, which can miss one wrong, unlikely logit."
+        )
     other = evidence.candidate.fingerprints["weights"] != evidence.reference.fingerprints["weights"]
     if other and evidence.candidate.unloaded is None:
         yield f"The candidate ran another checkpoint than the reference: {evidence.candidate.model}."

@@ -81,9 +81,9 @@ class Result:
 
     def _stack(self, tables: Callable[[Analysis], dict[PassId, pd.DataFrame]]) -> pd.DataFrame:
         parts = [
-            table.assign(precision=comparison.precision, path=comparison.names[pass_id])[["precision", "path", *table]]
-            for comparison in self.analyses
-            for pass_id, table in tables(comparison).items()
+            table.assign(precision=analysis.precision, path=analysis.names[pass_id])[["precision", "path", *table]]
+            for analysis in self.analyses
+            for pass_id, table in tables(analysis).items()
             if len(table)
         ]
         return pd.concat(parts, ignore_index=True) if parts else pd.DataFrame()
@@ -104,16 +104,16 @@ class Result:
     def at(self, case: str, position: int) -> pd.DataFrame:
         """One position of one case, in each pass that has it: its error, and each side's likeliest next token."""
         rows, words = [], self.evidence.words
-        for comparison in self.analyses:
-            for pass_ in comparison.comparison.passes:
-                table, ratios = comparison.positions[pass_.pass_id], times_the_floor(comparison, pass_)
+        for analysis in self.analyses:
+            for pass_ in analysis.comparison.passes:
+                table, ratios = analysis.positions[pass_.pass_id], times_the_floor(analysis, pass_)
                 for row in np.flatnonzero((table["case"] == case) & (table["position"] == position)):
                     chosen = pass_.candidate.top_ids[row, 0] if pass_.candidate else table.get("token", {}).get(row)
                     tokens = {"candidate": chosen, "reference": pass_.reference.top_ids[row, 0]}
                     rows.append(
                         {
-                            "precision": comparison.precision,
-                            "path": comparison.names[pass_.pass_id],
+                            "precision": analysis.precision,
+                            "path": analysis.names[pass_.pass_id],
                             "times the floor": ratios[row],
                         }
                         | {
@@ -125,11 +125,11 @@ class Result:
 
     def slices(self) -> pd.DataFrame:
         """Every slice's error as a multiple of the floor, with its bounds and its verdict."""
-        return self._stack(lambda comparison: comparison.slices)
+        return self._stack(lambda analysis: analysis.slices)
 
     def forks(self) -> pd.DataFrame:
         """Every generated token that the reference would not have chosen: defects first, and the widest gap first."""
-        forks = self._stack(lambda comparison: comparison.forks)
+        forks = self._stack(lambda analysis: analysis.forks)
         return (
             forks.sort_values(["verdict", "gap"], ascending=[True, False], ignore_index=True) if len(forks) else forks
         )
@@ -137,9 +137,7 @@ class Result:
     def answers(self) -> pd.DataFrame:
         """Every question, with each option's probability under each path."""
         parts = [
-            comparison.answers.assign(precision=comparison.precision)
-            for comparison in self.analyses
-            if len(comparison.answers)
+            analysis.answers.assign(precision=analysis.precision) for analysis in self.analyses if len(analysis.answers)
         ]
         if not parts:
             return pd.DataFrame()
@@ -152,16 +150,14 @@ class Result:
         return table[["precision", "case", "type", "question", "options", *paths, "gap", "flip"]]
 
     def answers_by_type(self) -> pd.DataFrame:
-        parts = {
-            comparison.precision: by_type(comparison.answers) for comparison in self.analyses if len(comparison.answers)
-        }
+        parts = {analysis.precision: by_type(analysis.answers) for analysis in self.analyses if len(analysis.answers)}
         return pd.concat(parts, names=["precision"]).reset_index(0).reset_index(drop=True) if parts else pd.DataFrame()
 
     def flips(self) -> pd.DataFrame:
         """The questions whose answer changed, the widest gap first."""
         rows = [
             {
-                "precision": comparison.precision,
+                "precision": analysis.precision,
                 "case": row.case,
                 "question": row.question,
                 "candidate": row.choices[row.candidate_answer],
@@ -170,8 +166,8 @@ class Result:
                 "tie up to": row.allowed,
                 "verdict": row.flip,
             }
-            for comparison in self.analyses
-            for row in comparison.answers.itertuples()
+            for analysis in self.analyses
+            for row in analysis.answers.itertuples()
             if row.flip
         ]
         return pd.DataFrame(sorted(rows, key=lambda row: -row["gap"]))
@@ -179,11 +175,11 @@ class Result:
     def worst_cases(self, count: int = 3) -> pd.DataFrame:
         """At each precision, the cases furthest above their floor in the forward pass, each where its KL is largest."""
         rows = []
-        for comparison in self.analyses:
-            pass_ = comparison.comparison.find("forward")
+        for analysis in self.analyses:
+            pass_ = analysis.comparison.find("forward")
             if pass_ is None or pass_.candidate is None:
                 continue
-            table, words = comparison.positions["forward"], self.evidence.words
+            table, words = analysis.positions["forward"], self.evidence.words
             sums = table.groupby("item")[["logits", "logits_floor"]].sum()
             for item, ratio in np.sqrt(sums["logits"] / sums["logits_floor"]).nlargest(count).items():
                 row = table.loc[table["item"] == item, "kl"].idxmax()
@@ -192,7 +188,7 @@ class Result:
                 names = dict(enumerate(case.options)) if case.decision else words
                 rows.append(
                     {
-                        "precision": comparison.precision,
+                        "precision": analysis.precision,
                         "case": case.id,
                         "times the floor": ratio,
                         "position": position,

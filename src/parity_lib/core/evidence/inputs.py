@@ -75,6 +75,8 @@ class Inputs(Extensible):
     """What the chat template does where a switch, such as `enable_thinking`, is left out."""
     on_other_days: dict[str, list[list[int]]] = Field(default={}, exclude=True)
     """For a case that holds the date, its ids by a real clock. They change daily, and so are not saved."""
+    stride: int = 1
+    """Above 1 where the logits are too many to keep whole; see `ScoringRequest`."""
     notes: list[str] = []
     """What of the workload did not reach the model, or did in a way that its author may not expect."""
 
@@ -92,8 +94,9 @@ class Inputs(Extensible):
                 tuple(encoded.ids), labels=options, batch=batch, row=members.index(case), action=action
             )
         labels = range(len(self.classes)) if self.task == "classifier" else encoded.labels
+        ids, segments = tuple(encoded.ids), tuple(encoded.segments)
         return ScoringRequest(
-            tuple(encoded.ids), encoded.start, tuple(labels), encoded.answer_row, segments=tuple(encoded.segments)
+            ids, encoded.start, tuple(labels), encoded.answer_row, segments=segments, stride=self.stride
         )
 
     def positions(self, span: ScoringRequest) -> range:

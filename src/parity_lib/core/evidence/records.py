@@ -199,6 +199,8 @@ class Recording(Extensible):
     notes: list[str] = []
     planned: list[PassId] | None = None
     """The passes that were asked for."""
+    unmade: list[str] = []
+    """The names of the listed passes, beyond parity's own, that the candidate did not make."""
     _scratch: Any = PrivateAttr(default=None)
     """While the recording is fresh, the folder that holds its whole logits and its weights."""
 
@@ -305,6 +307,8 @@ class Evidence(Extensible):
     imported: bool = False
     """From another tool's file, which holds probabilities and no token ids."""
     planned: list[PassId] | None = None
+    unmade: list[str] = []
+    """The names of the listed passes, beyond parity's own, that the candidate did not make."""
     comparisons: list[Comparison] = stored_under("rungs", default=[])
     words: dict[int, str] = {}
     notes: list[str] = []

@@ -1,6 +1,9 @@
 """One path's result on one span, as a file: its trace, and its logits or its errors."""
 
+import hashlib
+from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
@@ -9,8 +12,9 @@ from safetensors import safe_open
 from safetensors.numpy import save_file
 
 from parity_lib.common.arrays import Array
-from parity_lib.common.fingerprints import fingerprint_array
-from parity_lib.core.evidence.trace import Errors, ScoringRequest, Trace, compare, summarize
+from parity_lib.core.evidence.trace import Errors, ScoringRequest, Trace, compare, estimate, summarize
+
+NOT_BY_ROW = {"option_logits": np.empty(0)}
 
 
 class Scores:
@@ -21,7 +25,7 @@ class Scores:
         with safe_open(path, "np") as file:
             notes = file.metadata()
         self.digest: str = notes["digest"]
-        self.missing_rows = int(notes["missing_rows"])
+        self.missing_rows, self.stride = int(notes["missing_rows"]), int(notes["stride"])
 
     def _read(self, *names: str) -> dict[str, Array]:
         with safe_open(self.path, "np") as file:
@@ -37,29 +41,66 @@ class Scores:
 
     @property
     def logits(self) -> Array:
+        """Those of the rows that are kept whole."""
         return self._read("logits")["logits"]
 
     def against(self, reference: "Scores") -> Errors:
-        return compare(reference.logits, reference.trace, self.logits, self.trace)
+        return _errors(reference, self.logits, self.trace, self.stride)
+
+
+def _whole(rows: int, stride: int) -> Array:
+    """Which rows are kept whole."""
+    return np.arange(rows)[::-1] % stride == 0
+
+
+def _errors(reference: Scores, logits: Array, trace: Trace, stride: int) -> Errors:
+    """Exact in the rows that are kept whole, and estimated from the traces in the others."""
+    if stride == 1:
+        return compare(reference.logits, reference.trace, logits, trace)
+    rows, errors = np.flatnonzero(_whole(len(trace.tail), stride)), estimate(reference.trace, trace)
+    expected, found = (each.model_copy(update=NOT_BY_ROW).rows(rows.tolist()) for each in (reference.trace, trace))
+    for name, values in compare(reference.logits, expected, logits, found):
+        getattr(errors, name)[rows] = values
+    return errors
+
+
+def _part(span: ScoringRequest, rows: range, kept: int) -> ScoringRequest:
+    """What the span asks of these of its kept rows."""
+    answer, part = kept + span.answer_row, slice(rows.start, rows.stop)
+    labels, answer_row = (span.labels, answer - rows.stop) if answer in rows else ((), -1)
+    return replace(span, labels=labels, answer_row=answer_row, targets=span.targets[part], listed=span.listed[part])
 
 
 def write_scores(
     path: Path,
-    logits: Array,
+    blocks: Iterable[Array],
+    rows: int,
     span: ScoringRequest,
     against: Path | None,
     keep_logits: bool,
     missing_rows: int = 0,
     router_margin: Array | None = None,
 ) -> None:
-    """`logits` has every row of the span. The digest and the count of NaNs cover the rows that are not kept, too."""
-    kept = logits[span.start :]
+    """`blocks` hold all the span's `rows` in turn. The digest and the count of NaNs cover those that are not kept."""
+    digest, traces, gathered, seen, nonfinite = hashlib.sha256(), [], [], 0, 0
+    whole = _whole(rows - span.start, span.stride)
     with ThreadPoolExecutor(1) as beside:  # the model's cores are idle now
-        hashed = beside.submit(fingerprint_array, logits)
-        trace = summarize(kept, span, router_margin)
-        trace.nonfinite[0] += np.count_nonzero(~np.isfinite(logits[: span.start]))
-        arrays = dict(trace) | ({"logits": kept} if keep_logits else {})
-        if against is not None:
-            reference = Scores(against)
-            arrays |= dict(compare(reference.logits, reference.trace, kept, trace))
-    save_file(arrays, path, {"digest": hashed.result()["sha256"], "missing_rows": str(missing_rows)})
+        for block in blocks:
+            hashed = beside.submit(digest.update, np.ascontiguousarray(block, "<f4").data)
+            before, kept = np.split(block, [max(span.start - seen, 0)])
+            seen += len(block)
+            nonfinite += int(np.count_nonzero(~np.isfinite(before)))
+            if len(kept):
+                places = range(seen - span.start - len(kept), seen - span.start)
+                traces.append(summarize(kept, _part(span, places, len(whole))))
+                gathered.append(kept if span.stride == 1 else kept[whole[places]])
+            hashed.result()
+    trace, logits = Trace.join(traces), gathered[0] if len(gathered) == 1 else np.concatenate(gathered)
+    trace.nonfinite[0] += nonfinite
+    arrays = dict(trace) | ({"logits": logits} if keep_logits else {})
+    if router_margin is not None:
+        arrays["router_margin"] = np.asarray(router_margin, np.float32)
+    if against is not None:
+        arrays |= dict(_errors(Scores(against), logits, trace, span.stride))
+    notes = {"digest": digest.hexdigest(), "missing_rows": missing_rows, "stride": span.stride}
+    save_file(arrays, path, {name: str(value) for name, value in notes.items()})

@@ -51,6 +51,8 @@ class ScoringRequest:
     """For each row, the tokens that the candidate listed there; -1 for none."""
     segments: tuple[int, ...] = ()
     """The token type of each id. Empty where all are 0."""
+    stride: int = 1
+    """One in this many of the kept rows, counted from the last, is kept whole. The others have only their trace."""
 
 
 class Columns(BaseModel):
@@ -136,7 +138,7 @@ class Errors(Columns):
         return type(self)(**{name: np.repeat(mean, rows, axis=0) for name, mean in means.items()})
 
 
-def summarize(logits: Array, span: ScoringRequest, router_margin: Array | None = None) -> Trace:
+def summarize(logits: Array, span: ScoringRequest) -> Trace:
     """`logits` is float32, `[rows, vocab]`."""
     parts = [_summarize_rows(logits[rows]) for rows in _chunks(logits)]
     targets = [
@@ -147,7 +149,7 @@ def summarize(logits: Array, span: ScoringRequest, router_margin: Array | None =
         **{name: np.concatenate([part[name] for part in parts]) for name in parts[0]},
         option_logits=logits[span.answer_row, list(span.labels)],
         target_logits=np.array(targets, np.float32),
-        router_margin=np.asarray([] if router_margin is None else router_margin, np.float32),
+        router_margin=np.empty(0, np.float32),
         **({"listed_logits": np.take_along_axis(logits, np.array(span.listed, int), axis=1)} if span.listed else {}),
     )
 

@@ -16,6 +16,7 @@ from parity_lib.common.precision import Precision, coarsest
 from parity_lib.core.generation import ORDER, Generation, Sampling
 from parity_lib.engines.torch import ATTENTIONS
 from parity_lib.engines.torch import weights as torch_weights
+from parity_lib.engines.torch.blocks import logit_blocks
 from parity_lib.engines.torch.eager_rows import in_rows
 from parity_lib.engines.torch.streaming import Stream
 from parity_lib.runtime.float32 import multiplies_in_float32, use_true_float32
@@ -60,6 +61,8 @@ def load(request: Load) -> Runner:
         model.forward = torch.compile(model.forward, dynamic=True)
     shift = POSITION_SHIFT if request.reordering == "shifted" and positions_are_relative(model) else 0
     runner = adopt(model, shift, keeps_cache=stream is None)
+    if "compile" not in request.engine.options and "logits_to_keep" in inspect.signature(model.forward).parameters:
+        runner.blocks = partial(logit_blocks, model, runner.logits)
     runner.together = stream.together if stream else None
     if request.reordering == "shifted":
         runner.around = partial(in_rows, model)
@@ -165,11 +168,10 @@ def adopt(model: Any, position_shift: int = 0, keeps_cache: bool = True) -> Runn
     device = _device(model)
 
     @torch.no_grad()
-    def logits(ids: list[int], token_type_ids: list[int] | None = None) -> Any:
+    def logits(ids: list[int], token_type_ids: list[int] | None = None, **extra: Any) -> Any:
         tokens = torch.tensor([ids], device=device)
-        extra = {"position_ids": torch.arange(len(ids), device=device)[None] + position_shift} if position_shift else {}
-        if token_type_ids:
-            extra["token_type_ids"] = torch.tensor([token_type_ids], device=device)
+        if position_shift:
+            extra["position_ids"] = torch.arange(len(ids), device=device)[None] + position_shift
         # Some models take another path for one token with a cache, and such a cache costs nothing.
         if not keeps_cache and len(ids) > 1 and getattr(model.config.get_text_config(), "use_cache", False):
             extra["use_cache"] = False

@@ -52,7 +52,8 @@ class SampledOutput(LiveTechnique):
     def checks(self, judging: Judging) -> Iterator[Check]:
         for first in judging.analyses[:1] if SamplingParameters.of(judging.evidence.settings).temperature else []:
             decoded = any(pass_.spec.kind == "greedy" for pass_ in first.comparison.passes)
-            if decoded and SAMPLED.id not in first.positions:
+            left_out = SAMPLED.id not in (judging.evidence.planned or [SAMPLED.id])
+            if (decoded or left_out) and SAMPLED.id not in first.positions:
                 reason = (
                     "no sample was judged: that takes the pass, a candidate that can sample, and a reference that is "
                     "not a recording; set temperature to 0 to check greedy decoding alone"

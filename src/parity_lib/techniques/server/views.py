@@ -42,13 +42,13 @@ def deltas(result: Result) -> Plot | Table:
     """The error at each position for which the server gave numbers."""
     tables = {
         pass_id: table
-        for comparison in result.analyses[:1]
-        for pass_id, table in comparison.positions.items()
+        for analysis in result.analyses[:1]
+        for pass_id, table in analysis.positions.items()
         if "has_logprobs" in table
     }
     if not tables:
         return Table(pd.DataFrame(), "The server gave no log-probabilities, so there is no error to measure.")
-    comparison, metric = (
+    analysis, metric = (
         result.analyses[0],
         "logits" if any("logits" in table for table in tables.values()) else "logprob",
     )
@@ -58,7 +58,7 @@ def deltas(result: Result) -> Plot | Table:
     error, floor = np.sqrt(scored[metric]), np.sqrt(scored[f"{metric}_floor"])
     title = (
         f"At {count(len(scored), 'position')}, its log-probabilities are off by a median of {figure(error.median())} "
-        f"nats and at most {figure(error.max())}; the median floor in {comparison.precision} is "
+        f"nats and at most {figure(error.max())}; the median floor in {analysis.precision} is "
         f"{figure(floor.median())}"
     )
     bins = scored.groupby(pd.qcut(scored["position"], FLOOR_BINS, duplicates="drop"), observed=True)
@@ -67,14 +67,14 @@ def deltas(result: Result) -> Plot | Table:
     floors = np.pad(floors, 1, mode="edge") if len(floors) else np.full(2, floor.mean())
     bottom = max(min(error.min(), floor.min()) / 2, floor.median() * 1e-3)
     with panels(title, 1, 4.2) as (plot, (panel,)):
-        panel.fill_between(places, bottom, comparison.limit * floors, label="within rounding, on average", **BAND)
+        panel.fill_between(places, bottom, analysis.limit * floors, label="within rounding, on average", **BAND)
         panel.plot(places, floors, color=COLOURS["stock"], linewidth=1, label="the floor")
         for pass_id, rows in scored.groupby("pass_id", sort=False):
             style = {"marker": MARKERS[pass_id], "color": COLOURS["candidate"], "markersize": 4.5, "alpha": 0.7}
             values = np.sqrt(rows[metric]).clip(bottom)
             fill = "full" if pass_id == "forward" else "none"
             panel.plot(
-                rows["position"] + 1, values, linestyle="", fillstyle=fill, label=comparison.names[pass_id], **style
+                rows["position"] + 1, values, linestyle="", fillstyle=fill, label=analysis.names[pass_id], **style
             )
         panel.set(xscale="log", yscale="log", xlabel="tokens before the position", ylabel="error (nats)")
         panel.set_ylim(bottom=bottom)

@@ -92,6 +92,8 @@ def check_drafts(evidence: Evidence, comparison: Comparison, passing: Verdict) -
     if not speculates(evidence):
         return None
     name = f"drafts ({comparison.precision})"
+    if "alone" not in (evidence.planned or ["alone"]):
+        return Check(name, "inconclusive", "drafts are counted when decoding alone; add parity.passes.speculate()")
     if reason := not_engaged(evidence, comparison.find("alone")):
         return Check(name, "inconclusive", reason)
     found = rates(cycle_table(evidence, comparison.find("alone")))

@@ -27,9 +27,9 @@ def forward_unless_driven() -> Pass:
     return Pass(FORWARD, run=run)
 
 
-def speculate(batch: int = 1, max_tokens: int | None = None) -> Pass:
+def speculate(batch: int = 1) -> Pass:
     """Decode greedily with drafts. With this pass, a candidate that does not speculate cannot pass."""
-    return replace(decode(batch, max_tokens), sets={"speculative": True})
+    return replace(decode(batch), sets={"speculative": True})
 
 
 def without_drafts() -> Pass:

@@ -1,1 +1,0 @@
-"""Does the same request give the same bits each time?"""
