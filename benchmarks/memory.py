@@ -5,7 +5,7 @@ Usage: python benchmarks/memory.py [PART ...]
   long      one case of 10,000 tokens on a tiny model
   wide      4,000 tokens on a tiny model with 250,000 words
   large     random weights of 8B parameters, honest and with a fault; it needs 17 GB of disk, and is not run by default
-Each run has an empty cache. Memory is the largest sum over parity's processes, without mapped files.
+Each part starts with an empty cache. Memory is the largest sum over parity's processes, without mapped files.
 """
 
 import argparse
@@ -64,7 +64,7 @@ def workload(folder, tokens):
         AutoTokenizer.from_pretrained(DEFAULT_MODEL),
         [case.text for case in load_workload("sample").cases],
     )
-    long = tokenizer.decode(tokenizer.encode(" ".join(texts * 20))[:tokens])
+    long = tokenizer.decode(tokenizer.encode(" ".join(texts * 20), verbose=False)[:tokens])
     short = [{"prompt": text[:60]} for text in texts[1 : SHORT_CASES + 1]]
     (folder / "cases.json").write_text(json.dumps([{"prompt": long, "decode": False}, *short]))
     return folder / "cases.json"
@@ -90,7 +90,7 @@ def disk(folder):
 
 def run(name, folder, expect, most_memory, most_disk=float("inf"), **given):
     """Whether the report has this verdict, within these gigabytes."""
-    cache, out = folder / f"{name}-cache", folder / name
+    cache, out = folder / "cache", folder / name
     command = [sys.executable, "-m", "parity_lib", "run", "torch", "--out", str(out)]
     command += [str(word) for pair in given.items() for word in ("-p", *pair)]
     start, memory, scratch = time.perf_counter(), 0, 0

@@ -374,7 +374,7 @@ class TestBudget:
     def test_hidden_weights_leave_a_warning(self, check):
         result = check(lambda model, dtype: scorer(plants.four_bits(model, dtype)), budget=5)
         assert result.verdict == "equivalent"
-        assert result.sentence.endswith("A fault could hide in that budget.")
+        assert "only the loss was checked, and a fault could hide in that budget" in result.sentence
 
     def test_tokens_alone_cannot_show_a_budget(self, check):
         result = check(lambda model, dtype: generator(plants.four_bits(model, dtype)), budget=5, dtype="float32")

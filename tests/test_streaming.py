@@ -122,9 +122,21 @@ def test_what_fits_follows_the_precision(llama):
     request = Load(TORCH, find_checkpoint(llama), "float32")
     weights = 4 * sum(each.numel() for each in plants.stock(llama, "float32").parameters())
     settings = Settings(memory_gb=(memory.LIBRARIES + 1.5 * weights) / 1e9)
-    assert memory.whole_bytes(request) == weights and not memory.fitted(request, settings).streamed
+    assert memory.weight_bytes(request) == memory.LOADING * weights and not memory.fitted(request, settings).streamed
     assert memory.fitted(replace(request, reordering="float64"), settings).streamed
     assert "more than memory_gb" in memory.shortage(settings, request, request)
+
+
+def test_the_plan_comes_first_and_refuses_what_can_never_fit(check, capsys, monkeypatch):
+    monkeypatch.setattr(memory, "free", lambda: 2e9)
+    monkeypatch.setattr("parity_lib.runtime.record._Recorder.record", lambda *_: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        check("mlx", memory_gb=NOTHING_FITS)
+    shown = " ".join(capsys.readouterr().err.split())
+    assert "candidate in float32 left out" in shown and "reference in float32 a layer at a time 1.5" in shown
+    monkeypatch.setattr(memory, "free", lambda: 1e9)
+    with pytest.raises(ParityError, match="even a layer at a time"):
+        check("mlx", memory_gb=NOTHING_FITS)
 
 
 def test_long_eager_attention_goes_by_rows(checkpoint, monkeypatch):

@@ -44,7 +44,7 @@ class Scratch:
         _sweep(parent)
         if needs > (free := shutil.disk_usage(parent).free):
             raise ParityError(
-                f"the logits of this workload need {needs / 1e9:.1f} GB of disk while it runs, and {free / 1e9:.1f} GB "
+                f"this run needs {needs / 1e9:.1f} GB of disk for logits and weights, and {free / 1e9:.1f} GB "
                 "is free; lower limit, or point PARITY_CACHE at a larger disk"
             )
         self.path = Path(tempfile.mkdtemp(dir=parent))

@@ -100,6 +100,11 @@ class Checkpoint:
         return "quantization" in self.config
 
     @property
+    def dequantizes(self) -> bool:
+        """Whether it is quantized in a format that transformers can turn into floats as it loads."""
+        return (self.config.get("quantization_config") or {}).get("quant_method") in ("fp8", "mxfp4")
+
+    @property
     def has_tokenizer(self) -> bool:
         return bool(self.files(TOKENIZER_FILES))
 

@@ -1,6 +1,8 @@
 """What fits in memory, worked out from a checkpoint's headers before any weights load."""
 
 import math
+import re
+from collections import Counter
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -20,47 +22,67 @@ ALWAYS_FITS = 1.2e9
 CGROUP_LIMIT = Path("/sys/fs/cgroup/memory.max")
 WEIGHTS_IN = {"U32": 8, "I32": 8, "U8": 2}
 """A packed integer is taken to hold weights of 4 bits."""
+LAYER = re.compile(r"(\.\d+\.).*")
 LOADING = 1.25
 """A tensor that is converted as it loads is held twice for a while."""
 MANY_LOGITS, KEPT_LOGITS = 2**28, 2**25
 """Of a forward pass with more logits than the first, about the second are kept whole."""
 
 
+def _sizes(checkpoint: Checkpoint) -> dict[str, int]:
+    return {
+        name: math.prod(shape) * WEIGHTS_IN.get(stored, 1) for name, (stored, shape) in checkpoint.tensors().items()
+    }
+
+
 def parameters(checkpoint: Checkpoint) -> int:
-    tensors = checkpoint.tensors().values()
-    found = sum(math.prod(shape) * WEIGHTS_IN.get(stored, 1) for stored, shape in tensors)
-    return found or sum(path.stat().st_size for path in checkpoint.files(WEIGHT_FILES)) // 2
+    return sum(_sizes(checkpoint).values()) or sum(path.stat().st_size for path in checkpoint.files(WEIGHT_FILES)) // 2
 
 
-def whole_bytes(request: Load) -> float:
+def _largest_layer(checkpoint: Checkpoint) -> int:
+    layers = Counter[str]()
+    for name, size in _sizes(checkpoint).items():
+        layers[LAYER.sub(r"\1", name)] += size
+    return max(layers.values(), default=0)
+
+
+def weight_bytes(request: Load) -> float:
+    """The most that it holds at once."""
     each = 8 if request.reordering == "float64" else 4 if request.dtype == "float32" else 2
-    return each * parameters(request.checkpoint)
+    return LOADING * each * (_largest_layer if request.streamed else parameters)(request.checkpoint)
+
+
+def needs(*requests: Load) -> float:
+    return LIBRARIES + sum(map(weight_bytes, requests))
+
+
+def free() -> float:
+    found = psutil.virtual_memory().available
+    with suppress(OSError, ValueError):  # no container, or one whose limit is "max"
+        found = min(found, int(CGROUP_LIMIT.read_text()))
+    return found
 
 
 def allowance(settings: Settings) -> float:
     """In bytes, for all of a run's processes together."""
     if settings.memory_gb is not None:
         return settings.memory_gb * 1e9
-    free = psutil.virtual_memory().available
-    with suppress(OSError, ValueError):  # no container, or one whose limit is "max"
-        free = min(free, int(CGROUP_LIMIT.read_text()))
-    return max(SHARE_OF_FREE * free, LIBRARIES + LOADING * ALWAYS_FITS)
+    return max(SHARE_OF_FREE * free(), LIBRARIES + LOADING * ALWAYS_FITS)
 
 
 def shortage(settings: Settings, *requests: Load) -> str | None:
     """Why these models cannot all be held whole at once."""
-    needs = LIBRARIES + LOADING * sum(map(whole_bytes, requests))
-    if needs <= allowance(settings):
+    whole = needs(*(replace(request, streamed=False) for request in requests))
+    if whole <= allowance(settings):
         return None
-    return (
-        f"that needs about {needs / 1e9:.1f} GB, which is more than {'memory_gb' if settings.memory_gb else 'is free'}"
-    )
+    limit = "memory_gb" if settings.memory_gb else "is free"
+    return f"that needs about {whole / 1e9:.1f} GB, which is more than {limit}"
 
 
 def can_stream(request: Load) -> bool:
     checkpoint, engine = request.checkpoint, request.engine
     plain = engine.kind == TORCH.kind and "compile" not in engine.options
-    return plain and not checkpoint.mlx_quantized and bool(checkpoint.tensors())
+    return plain and (not checkpoint.mlx_quantized or request.weights.folder is not None) and bool(checkpoint.tensors())
 
 
 def fitted(request: Load, settings: Settings) -> Load:

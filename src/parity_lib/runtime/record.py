@@ -1,5 +1,6 @@
 """Run the candidate: at the dtype that was asked for, and again in float32 if it can."""
 
+import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
@@ -23,15 +24,13 @@ from parity_lib.runtime.candidate import Candidate
 from parity_lib.runtime.host import open_worker
 from parity_lib.runtime.outputs import batches, decodable, score_all, scoring_passes
 from parity_lib.runtime.passes import Pass, usual_passes, with_parameters
+from parity_lib.runtime.plan import plan
 from parity_lib.runtime.provenance import describe_side, detokenize
 from parity_lib.runtime.runner import REORDERINGS, Load, Reordering, Weights
 from parity_lib.runtime.sides import checkpoint_of, recording_of
 from parity_lib.runtime.technique import candidate_load, greedy_sampling, live_techniques
 from parity_lib.runtime.worker import Loaded, Worker
 from parity_lib.workloads.cases import Workload
-
-COPIES_OF_LOGITS = 4
-"""On disk at once, at most: the candidate's and the reference's, at two precisions."""
 
 
 def planned_passes(settings: Settings) -> list[Pass]:
@@ -84,8 +83,10 @@ class _Recorder:
         self.fatal: set[PassId] = set()
         """The passes in which its process died or hung, which are not tried again."""
         self.called: dict[Precision, set[str] | None] = {}
-        rows = sum(each.size(inputs, settings) for each in passes if not (portable and each.spec.kind == "prefill"))
-        self.scratch_files = ScratchFiles(Scratch(needs=COPIES_OF_LOGITS * 4 * rows * inputs.vocab_size))
+        planned = plan(self.request, inputs, passes, settings, portable)
+        if planned.large:  # on stderr, which no report keeps: it depends on what is free
+            print(planned, file=sys.stderr, flush=True)
+        self.scratch_files = ScratchFiles(Scratch(needs=planned.disk))
 
     def record(self, workload: Workload) -> Recording:
         settings, inputs, checkpoint = self.settings, self.inputs, self.checkpoint

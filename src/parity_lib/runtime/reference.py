@@ -111,9 +111,7 @@ class Reference:
         if whole and request.streamed:
             raise ParityError(f"the reference must be held whole, and {memory.shortage(self.settings, request)}")
         if request.engine == TORCH:
-            request = replace(
-                request, gpu_bytes=0 if request.streamed else memory.LOADING * memory.whole_bytes(request)
-            )
+            request = replace(request, gpu_bytes=memory.weight_bytes(request))
         with open_worker(request.engine, "reference") as worker:
             loaded = worker.load(request, self.inputs)
             if not loaded.scores:

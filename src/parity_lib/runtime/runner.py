@@ -80,7 +80,9 @@ class Runner:
     own_tokens: Callable[[Inputs], OwnTokens] | None = None
     """How it sees the workload, if there is more to that than a tokenizer."""
     weights: Callable[[dict[str, list[int]]], Iterator[tuple[str, Any]]] | None = None
-    """Given the shapes of the checkpoint's tensors, its own under transformers' names, dequantized."""
+    """Given the shapes of the checkpoint's tensors, its own, dequantized."""
+    weights_for_the_reference: Callable[[Checkpoint], Iterator[tuple[str, Any]]] | None = None
+    """The same, for an engine that names them or lays them out otherwise."""
     router_margins: Callable[[], Array] | None = None
     """After `logits`, the closest call of a router at each position."""
     kernel_calls: Callable[[], Counter[str]] | None = None

@@ -309,7 +309,8 @@ class Worker:
             return None
         folder.mkdir()
         shapes = {name: shape for name, (_, shape) in self.checkpoint.tensors().items()}
-        for name, tensor in self.runner.weights(shapes):
+        converted = self.runner.weights_for_the_reference
+        for name, tensor in converted(self.checkpoint) if converted else self.runner.weights(shapes):
             save_file({"value": to_float32(tensor)}, folder / f"{name}.safetensors")
         return fingerprint_files(folder, folder.iterdir())
 

@@ -37,8 +37,10 @@ def _identical(judging: Judging, reference: str, unseen: str) -> str:
 def _equivalent(judging: Judging, techniques: list[Technique], reference: str, unseen: str) -> str:
     analyses, checks = judging.analyses, judging.checks
     if budget := next((check for check in checks if check.id == "budget"), None):
-        caveat = " A fault could hide in that budget." if any(each.lossy for each in analyses) else ""
-        return f"is within its budget of {reference}{unseen}: {budget.reason}.{caveat}"
+        if any(each.lossy for each in analyses):
+            only = "but only the loss was checked, and a fault could hide in that budget"
+            return f"is within its budget of {reference}{unseen}, {only}: {budget.reason}."
+        return f"is within its budget of {reference}{unseen}: {budget.reason}."
     ratios = [(each.ratio(), each) for each in analyses if not each.comparison.other_code]
     measured = [
         f"{figure(ratio)} times the floor in {each.precision} (limit {figure(each.limit)})"

@@ -98,7 +98,7 @@ def _torch_agent(request: Load) -> Any:
     # Left alone, laya chooses by the device, the environment and the size of the batch.
     agent.dtype, agent.amp_enabled = getattr(torch, request.dtype), request.dtype != "float32"
     agent.mps_amp_min_rows = 1
-    torch_weights.replace(agent.model, request.weights, has_own=True)
+    torch_weights.replace(agent.model, request.weights)
     if request.reordering == "float64":
         agent.model.double()
     elif request.reordering == "shifted":

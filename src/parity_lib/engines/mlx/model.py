@@ -4,6 +4,7 @@ import contextlib
 import io
 import sys
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import mlx.core as mx
@@ -17,6 +18,7 @@ from parity_lib.common.precision import coarsest
 from parity_lib.core.generation import Generation, Sampling
 from parity_lib.engines.mlx import BITS
 from parity_lib.engines.mlx.precision import undo_rounding
+from parity_lib.runtime.checkpoint import Checkpoint
 from parity_lib.runtime.hardware import mlx_blas, processor
 from parity_lib.runtime.runner import Load, Runner
 
@@ -106,7 +108,8 @@ def describe(model: Any) -> Runner:
     """What can be read from the parameters of any MLX module."""
     dtypes = {str(array.dtype).rpartition(".")[2] for _, array in tree_flatten(model.parameters())}
     return Runner(
-        weights=lambda _shapes: _dequantized(model),
+        weights=lambda _shapes: ((name, read()) for name, read in _readers(model).items()),
+        weights_for_the_reference=partial(_for_the_reference, model),
         synchronize=mx.synchronize,
         precision=coarsest(dtypes),
         quantized=bool(_quantized_layers(model)),
@@ -122,16 +125,28 @@ def _quantized_layers(model: Any) -> dict[str, Any]:
     return {path: module for path, module in model.named_modules() if "scales" in module and hasattr(module, "bits")}
 
 
-def _dequantized(model: Any) -> Iterator[tuple[str, Any]]:
+def _readers(model: Any) -> dict[str, Callable[[], Any]]:
+    """For each tensor, what gives it dequantized. They are not all held at once."""
     layers = _quantized_layers(model)
+
+    def read(array: Any, layer: Any) -> Any:
+        if layer is None:
+            return array
+        scales, biases = (_widen(layer.get(part)) for part in ("scales", "biases"))
+        return mx.dequantize(array, scales, biases, layer.group_size, layer.bits, layer.mode)
+
+    readers: dict[str, Callable[[], Any]] = {}
     for name, array in tree_flatten(model.parameters()):
         path, _, attribute = name.rpartition(".")
-        if path not in layers or attribute == "bias":
-            yield name, array
-        elif attribute == "weight":
-            layer = layers[path]
-            scales, biases = (_widen(layer.get(part)) for part in ("scales", "biases"))
-            yield name, mx.dequantize(array, scales, biases, layer.group_size, layer.bits, layer.mode)
+        if path not in layers or attribute in ("weight", "bias"):
+            readers[name] = partial(read, array, layers.get(path) if attribute == "weight" else None)
+    return readers
+
+
+def _for_the_reference(model: Any, checkpoint: Checkpoint) -> Iterator[tuple[str, Any]]:
+    from parity_lib.engines.mlx.layout import as_transformers  # it imports torch
+
+    return as_transformers(_readers(model), getattr(model, "sanitize", dict), checkpoint)
 
 
 def _widen(array: Any) -> Any:

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 import transformers
+from transformers.models.auto import modeling_auto as auto
 
 from parity_lib.common.arrays import Array, to_float32
 from parity_lib.common.errors import ParityError
@@ -19,9 +20,11 @@ from parity_lib.engines.torch import weights as torch_weights
 from parity_lib.engines.torch.blocks import logit_blocks
 from parity_lib.engines.torch.eager_rows import in_rows
 from parity_lib.engines.torch.streaming import Stream
+from parity_lib.runtime.checkpoint import TORCH, Checkpoint
 from parity_lib.runtime.float32 import multiplies_in_float32, use_true_float32
 from parity_lib.runtime.hardware import processor
-from parity_lib.runtime.runner import Load, Runner, takes_segments
+from parity_lib.runtime.roles import role_of
+from parity_lib.runtime.runner import Load, Runner, WeightMismatch, WeightMismatchError, Weights, takes_segments
 
 LOADERS = {
     "causal": "AutoModelForCausalLM",
@@ -50,7 +53,7 @@ def load(request: Load) -> Runner:
         device = "cpu"
     if request.reordering == "float64" and device == "mps":
         device = "cpu"
-    stream = Stream(device, request.weights) if request.streamed else None
+    stream = Stream(device) if request.streamed else None
     model = load_model(request, stream).to(device)
     if request.reordering == "shifted":
         _switch_attention(model)
@@ -96,35 +99,63 @@ def pick_device(name: str) -> str:
 def load_model(request: Load, stream: Stream | None = None) -> Any:
     use_true_float32()
     checkpoint = request.checkpoint
-    loader = getattr(transformers, LOADERS[checkpoint.task])
-    options = {
+    loader = _loader(checkpoint)
+    options: dict[str, Any] = {
         "dtype": torch.float64 if request.reordering == "float64" else getattr(torch, request.dtype),
         "attn_implementation": next((each for each in request.engine.options if each in ATTENTIONS), None),
         "trust_remote_code": checkpoint.trust_remote_code,
     }
     if request.reordering == "float64":
         options["experts_implementation"] = "eager"  # the grouped product of a mixture of experts has no float64
+    source: Any = checkpoint.folder
     if checkpoint.mlx_quantized:
         if request.weights.folder is None:
             raise ParityError(f'"{checkpoint.name}" is quantized for MLX, and torch cannot run it; use the mlx engine')
-        config = transformers.AutoConfig.from_pretrained(
-            checkpoint.folder, trust_remote_code=options["trust_remote_code"]
+        like, source = skeleton(checkpoint), None
+        loader = type(like)
+        options |= {"config": like.config, "state_dict": torch_weights.exported(request.weights.folder)}
+    elif checkpoint.dequantizes and (request.engine == TORCH or stream):
+        options["config"] = _config(checkpoint)
+        options["config"].quantization_config["dequantize"] = True
+    with stream.deferring() if stream else nullcontext():
+        model, found = loader.from_pretrained(source, output_loading_info=True, **options)
+    missing = sorted(name for name in found["missing_keys"] if source or role_of(name, checkpoint.config) == "text")
+    if missing and checkpoint.mlx_quantized:
+        raise WeightMismatchError(WeightMismatch(f"it has no {missing[0]}"))
+    if missing:
+        raise ParityError(
+            f'"{checkpoint.name}" lacks {len(missing)} of the tensors of a {type(model).__name__}, such as '
+            f"{missing[0]}, and transformers would fill them at random; use a complete checkpoint"
         )
-        vars(config).pop("quantization_config", None)
-        model = loader.from_config(config, **options).eval()
-    else:
-        with stream.deferring() if stream else nullcontext():
-            model, found = loader.from_pretrained(checkpoint.folder, output_loading_info=True, **options)
-        if missing := sorted(found["missing_keys"]):
-            raise ParityError(
-                f'"{checkpoint.name}" lacks {len(missing)} of the tensors of a {type(model).__name__}, such as '
-                f"{missing[0]}, and transformers would fill them at random; use a complete checkpoint"
-            )
+    weights = Weights() if checkpoint.mlx_quantized else request.weights
     if stream:
-        stream.begin()
+        stream.begin(weights)
     else:
-        torch_weights.replace(model, request.weights, has_own=not checkpoint.mlx_quantized)
+        torch_weights.replace(model, weights)
     return model
+
+
+def _config(checkpoint: Checkpoint) -> Any:
+    return transformers.AutoConfig.from_pretrained(checkpoint.folder, trust_remote_code=checkpoint.trust_remote_code)
+
+
+def _loader(checkpoint: Checkpoint) -> Any:
+    """Some multimodal models have no class for their text alone. They run whole, and are given only text."""
+    kind = checkpoint.config.get("model_type")
+    wrapper = (
+        kind in auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES and kind not in auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+    )
+    is_wrapper = wrapper and checkpoint.task == "causal"
+    return transformers.AutoModelForImageTextToText if is_wrapper else getattr(transformers, LOADERS[checkpoint.task])
+
+
+def skeleton(checkpoint: Checkpoint) -> Any:
+    """The plain model with no weights."""
+    config = _config(checkpoint)
+    for each in (config, config.get_text_config()):
+        vars(each).pop("quantization_config", None)
+    with torch.device("meta"):
+        return _loader(checkpoint).from_config(config, trust_remote_code=checkpoint.trust_remote_code)
 
 
 def _switch_attention(model: Any) -> None:

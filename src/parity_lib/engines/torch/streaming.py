@@ -31,8 +31,8 @@ class Stream:
     A layer that is not held has NaN for weights, in no memory, so a use that this class did not see will show.
     """
 
-    def __init__(self, device: str, weights: Weights) -> None:
-        self.device, self.weights = device, weights
+    def __init__(self, device: str) -> None:
+        self.device, self.weights = device, Weights()
         self.sources: dict[str, dict[str, Any]] = defaultdict(dict)
         """For each layer, the checkpoint's tensors, which are not read yet."""
         self.layer_of: dict[str, str] = {}
@@ -69,8 +69,9 @@ class Stream:
                 found.missing_keys.discard(name)
         return found, None
 
-    def begin(self) -> None:
+    def begin(self, weights: Weights) -> None:
         """Once the model is loaded, and its weights are tied."""
+        self.weights = weights
         if not self.absent:
             raise ParityError("this version of transformers loads the model in a way that parity cannot stream")
         stand_ins, parameters = set(self.absent.values()), dict(self.model.named_parameters(remove_duplicate=False))

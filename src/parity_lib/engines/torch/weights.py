@@ -8,10 +8,13 @@ import torch
 from safetensors.torch import load_file
 from transformers import PreTrainedModel
 
+from parity_lib.runtime.roles import role_of
 from parity_lib.runtime.runner import WeightMismatch, WeightMismatchError, Weights
 
 FARTHEST_MATRIX, FARTHEST_VECTOR = 0.75, 0.05
 """As shares of a tensor's norm. Quantization moves a matrix by less, and leaves norms and biases alone."""
+SHIFTED_ROUNDING = 2**-8
+"""A norm that a loader keeps 1 higher, in bfloat16, is off by up to this."""
 
 
 def is_quantized(model: Any) -> bool:
@@ -49,17 +52,22 @@ def _probe(module: Any, shape: list[int], like: Any) -> dict[str, Any]:
 
 
 @torch.no_grad()
-def replace(model: Any, weights: Weights, has_own: bool = True, names: Container[str] | None = None) -> None:
+def replace(model: Any, weights: Weights, names: Container[str] | None = None) -> None:
     """All of its parameters, or those with these names."""
     if weights.folder is not None:
-        _load_from(model, weights.folder, has_own, names)
+        _load_from(model, weights.folder, names)
     if weights.rounded_to is not None:
         for name, parameter in model.named_parameters():
             if name not in weights.except_for and (names is None or name in names):
                 parameter.data = parameter.data.to(getattr(torch, weights.rounded_to)).to(parameter.dtype)
 
 
-def _load_from(model: Any, folder: Path, has_own: bool, names: Container[str] | None) -> None:
+def exported(folder: Path) -> dict[str, Any]:
+    """The tensors of a `Weights.folder`, mapped and not yet read."""
+    return {path.stem: load_file(path)["value"] for path in folder.glob("*.safetensors")}
+
+
+def _load_from(model: Any, folder: Path, names: Container[str] | None) -> None:
     """Tied tensors come apart where the other model has a value for each."""
     files = {path.stem: path for path in folder.glob("*.safetensors")}
     loaded: dict[Any, Any] = {}
@@ -72,9 +80,12 @@ def _load_from(model: Any, folder: Path, has_own: bool, names: Container[str] | 
             if value.shape != own.shape:
                 raise WeightMismatchError(WeightMismatch(f"its {name} has another shape"))
             farthest = FARTHEST_MATRIX if own.ndim > 1 else FARTHEST_VECTOR
-            if has_own and (value - own.float()).norm() > farthest * own.float().norm():
+            slack = 0 if own.ndim > 1 else SHIFTED_ROUNDING * own.numel() ** 0.5
+            if (value - own.float()).norm() > farthest * own.float().norm() + slack:
                 altered.append(name)
             loaded[own] = torch.nn.Parameter(value.to(own.dtype))
+        elif role_of(name, {}) == "media":
+            continue
         elif own not in loaded:
             raise WeightMismatchError(WeightMismatch(f"it has no {name}"))
         owner, _, attribute = name.rpartition(".")

@@ -1,0 +1,143 @@
+"""Checkpoints as people have them: converted by mlx-lm to few bits, and multimodal wrappers."""
+
+import json
+import shutil
+from pathlib import Path
+
+import hybrids
+import mlx_lm
+import pytest
+import tiny
+import torch
+import transformers
+from conftest import noted
+from safetensors.torch import load_file, save_file
+from test_mlx_precision import in_bfloat16
+from test_streaming import NOTHING_FITS
+
+from parity_lib.common.arrays import to_float32
+from parity_lib.engines.mlx import model as mlx_engine
+from parity_lib.engines.torch.model import load_model
+from parity_lib.runtime.checkpoint import MLX, TORCH, find_checkpoint
+from parity_lib.runtime.runner import Load
+
+SIZES = tiny.DECODER | {
+    "hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "num_attention_heads": 2,
+    "num_key_value_heads": 1, "head_dim": 32, "initializer_range": 0.1,
+}  # fmt: skip
+VISION = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+BRIEF = {"dtype": "float32", "max_tokens": 2}
+
+
+def saved(config, folder, loader=transformers.AutoModelForCausalLM, **more):
+    tiny.seed()
+    tiny.save(loader.from_config(config), tiny.tokenizer(), folder)
+    tiny.edit_json(folder / "config.json", **more)
+    return str(folder)
+
+
+def qwen3_moe(folder):
+    experts = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
+    return saved(transformers.Qwen3MoeConfig(**SIZES, **experts), folder, rope_theta=100_000.0, num_experts=4)
+
+
+def gemma3(folder):
+    layers = {"layer_types": ["full_attention"] * 2, "query_pre_attn_scalar": 32, "rope_parameters": None}
+    config = transformers.Gemma3Config(text_config=SIZES | layers | {"tie_word_embeddings": True}, vision_config=VISION)
+    text = config.text_config.to_dict() | {"rope_theta": 1e6, "sliding_window_pattern": 1}
+    return saved(config, folder, text_config=text, vocab_size=tiny.VOCABULARY)
+
+
+def with_doubled_rope(source, folder):
+    path = shutil.copytree(source, folder) / "config.json"
+
+    def doubled(found):
+        return found | ({"rope_theta": 2 * found["rope_theta"]} if "rope_theta" in found else {})
+
+    path.write_text(json.dumps(json.loads(path.read_text(), object_hook=doubled)))
+    return str(folder)
+
+
+@pytest.fixture(scope="module", params=[hybrids.untrained, gemma3, qwen3_moe], ids=["qwen3_5", "gemma3", "qwen3_moe"])
+def models(request, tmp_path_factory):
+    """The original, and mlx-lm's conversion of it to 4 bits."""
+    folder = tmp_path_factory.mktemp("models")
+    original = in_bfloat16(request.param(folder / "original"))
+    mlx_lm.convert(original, str(folder / "4bit"), quantize=True, q_bits=4, q_group_size=32)
+    return original, str(folder / "4bit")
+
+
+def test_mlx_s_tensors_go_back_to_transformers_layout(models):
+    checkpoint = find_checkpoint(models[0])
+    found = dict(mlx_engine.load(Load(MLX, checkpoint, "float32")).weights_for_the_reference(checkpoint))
+    expected = load_model(Load(TORCH, checkpoint, "float32")).named_parameters()
+    for name, tensor in ((name, each) for name, each in expected if "vision" not in name and "modal" not in name):
+        torch.testing.assert_close(torch.from_numpy(to_float32(found[name])), tensor.detach(), atol=2e-7, rtol=0)
+
+
+@pytest.mark.parametrize("memory_gb", [None, NOTHING_FITS], ids=["whole", "streamed"])
+def test_a_4_bit_checkpoint_passes_as_the_model(check, models, memory_gb):
+    assert check("mlx", model=models[1], memory_gb=memory_gb, **BRIEF).verdict == "equivalent"
+
+
+def test_a_budget_hides_no_fault_in_it(check, models, tmp_path):
+    given = BRIEF | {"model": models[0], "budget": 10}
+    assert check("mlx", candidate_model=models[1], **given).verdict == "equivalent"
+    assert check("mlx", candidate_model=with_doubled_rope(models[1], tmp_path / "rope"), **given).verdict == "different"
+
+
+def test_a_wrapper_with_no_class_for_its_text(check, tmp_path):
+    text = SIZES | {"model_type": "mistral", "sliding_window": None}
+    config = transformers.Mistral3Config(text_config=text, vision_config=VISION | {"head_dim": 8})
+    model = saved(config, tmp_path / "mistral3", transformers.AutoModelForImageTextToText)
+    faulty = with_doubled_rope(Path(model), tmp_path / "rope")
+    assert check("torch+eager", model=model, memory_gb=NOTHING_FITS, **BRIEF).verdict == "equivalent"
+    assert check("torch+eager", model=model, candidate_model=faulty, **BRIEF).verdict == "different"
+
+
+def to_fp8(name, weight):
+    """Returns what is stored, and what that stands for."""
+    scale = weight.unflatten(0, (-1, 32)).unflatten(2, (-1, 32)).abs().amax((1, 3)) / 448
+    spread = scale.repeat_interleave(32, 0).repeat_interleave(32, 1)
+    packed = (weight / spread).to(torch.float8_e4m3fn)
+    return {name: packed, f"{name}_scale_inv": scale}, packed.float() * spread
+
+
+def to_mxfp4(name, weight):
+    """Random ones of this shape: two E2M1 values in a byte, and a power of two for each 32."""
+    experts, inputs, outputs = weight.shape
+    blocks = torch.randint(256, (experts, outputs, inputs // 32, 16), dtype=torch.uint8)
+    scales = torch.randint(120, 123, blocks.shape[:-1], dtype=torch.uint8)
+    sizes = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
+    values = torch.cat([sizes, -sizes])[torch.stack([blocks & 15, blocks >> 4], -1).flatten(-2).long()]
+    plain = (values * 2.0 ** (scales[..., None] - 127.0)).flatten(-2).mT.contiguous()
+    return {f"{name}_blocks": blocks, f"{name}_scales": scales}, plain
+
+
+def gpt_oss(folder):
+    experts = {"num_local_experts": 4, "num_experts_per_tok": 2, "rope_parameters": None}
+    return saved(transformers.GptOssConfig(**SIZES | experts | {"max_position_embeddings": 131072}), folder)
+
+
+@pytest.mark.parametrize(
+    ("build", "ending", "pack", "config"),
+    [
+        (qwen3_moe, "_proj.weight", to_fp8, {"quant_method": "fp8", "weight_block_size": [32, 32]}),
+        (gpt_oss, "_proj", to_mxfp4, {"quant_method": "mxfp4"}),
+    ],
+    ids=["fp8", "mxfp4"],
+)
+def test_the_reference_dequantizes_a_layer_at_a_time(check, tmp_path, build, ending, pack, config):
+    plain, packed = Path(build(tmp_path / "plain")), Path(build(tmp_path / "packed"))
+    values, stored = load_file(plain / "model.safetensors"), {}
+    for name, tensor in list(values.items()):
+        parts, values[name] = pack(name, tensor) if name.endswith(ending) else ({name: tensor.clone()}, tensor.clone())
+        stored |= parts
+    save_file(values, plain / "model.safetensors", {"format": "pt"})
+    save_file(stored, packed / "model.safetensors", {"format": "pt"})
+    tiny.edit_json(packed / "config.json", quantization_config=config)
+
+    given = BRIEF | {"model": packed, "memory_gb": NOTHING_FITS}
+    honest = check("torch", candidate_model=plain, **given)
+    assert honest.passed and noted(honest, "exists only quantized")
+    assert check("torch", candidate_model=with_doubled_rope(plain, tmp_path / "rope"), **given).verdict == "different"
