@@ -310,11 +310,13 @@ def test_an_export_leaves_the_vision_tower_behind(tmp_path, evidence):
 class TestLlamaCpp:
     def test_two_launches_prove_a_gguf_file(self, llama, tmp_path):
         ggufs.convert(llama, tmp_path / "tiny.gguf")
-        result = prove(llama, tmp_path, "llama.cpp")
+        options = {"gpu_layers": 0, "split_mode": "none", "cpu_moe": True, "parallel": 6}
+        result = prove(llama, tmp_path, "llama.cpp", launch_options=options)
         assert result, result.sentence
         assert "a second launch" in reason(result, "reload")
         assert "127.0.0.1" not in json.dumps(result.to_dict())
         assert verify_files(claim := read_claim(tmp_path, "llama.cpp")).digests.keys() == {claim.manifest.gguf}
+        assert claim.proof.launch_options == options
         assert (claim.proof.device, claim.proof.device_observed) == (device_kind("llama.cpp", {}, False), True)
 
     def test_coarser_arithmetic_gets_no_proof_in_float32_whatever_the_budget(self, llama, tmp_path):

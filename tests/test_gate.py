@@ -126,6 +126,20 @@ def refusal(parity):
     return message
 
 
+def test_the_server_gets_the_launch_options_of_its_proof(proven, command):
+    options = {"tensor_parallel_size": 4, "enable_expert_parallel": True, "enforce_eager": False}
+    found = " ".join(command(proven(proof={"launch_options": options})))
+    assert "--tensor-parallel-size 4 --enable-expert-parallel --host" in found
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [({"tokenizer": "other"}, "not launched with"), ({"max_num_seqs": "2 --x"}, "cannot be"), (["--x"], "expected")],
+)
+def test_other_launch_options_are_refused(proven, refusal, options, words):
+    assert words in refusal(proven(proof={"launch_options": options}))
+
+
 class TestTenstorrent:
     @pytest.fixture
     def bound(self, tmp_path, parity):

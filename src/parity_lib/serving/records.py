@@ -84,6 +84,7 @@ class Proof(Record):
     runtime_environment: dict[str, str | int | float | bool] = {}
     runtime_sources: Any = None
     max_model_len: Any = None
+    launch_options: Any = {}
     device: Any = None
     device_observed: Any = False
     """Whether `device` is the kind that the runtime was seen to have. If not, it is the parameter of that name."""

@@ -15,6 +15,7 @@ from parity_lib.common.precision import Precision
 from parity_lib.common.processes import LOOPBACK, claim_port, started, status_of
 from parity_lib.core.plugins import engines
 from parity_lib.serving import variables
+from parity_lib.serving.launch_options import arguments
 
 PROGRAMS = {"vllm": "vllm", "llama.cpp": "llama-server"}
 MTP_CONFIG = json.dumps({"method": "mtp", "num_speculative_tokens": 1}, separators=(",", ":"))
@@ -41,6 +42,8 @@ class Launch:
     tuning: Mapping[str, str] = field(default_factory=dict)
     on_cpu: bool = False
     """For mlx. The others choose their device themselves."""
+    options: Any = field(default_factory=dict)
+    """As `launch_options.arguments` takes them."""
 
     @property
     def url(self) -> str:
@@ -49,7 +52,7 @@ class Launch:
 
     def command(self) -> list[str]:
         own = {"vllm": _vllm, "llama.cpp": _llama_cpp, "mlx": _mlx}[self.runtime](self)
-        return [*own, "--host", self.host, "--port", str(self.port)]
+        return [*own, *arguments(self.runtime, self.options), "--host", self.host, "--port", str(self.port)]
 
     def own_variables(self) -> dict[str, str]:
         found = variables.NO_TELEMETRY | dict(self.tuning)

@@ -109,6 +109,7 @@ def _here(claim: Claim, options: argparse.Namespace, cache: Path | None) -> int:
         options.trust_remote_code,
         tuning | ({"VLLM_CACHE_ROOT": str(cache)} if cache and claim.runtime == "vllm" else {}),
         claim.proof.device == "cpu",
+        claim.proof.launch_options,
     )
     environment = launch.environment() | {name: os.environ[name] for name in variables.API_KEYS if name in os.environ}
     print(shlex.join(launch.command()), flush=True)

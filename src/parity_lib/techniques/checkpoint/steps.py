@@ -74,7 +74,7 @@ def _record(subject: Subject, workload: Workload, inputs: Inputs) -> Recording:
         return record(workload, inputs, subject.settings)
     given = subject.given
     options: dict[str, Any] = {"mtp": subject.mtp, "context": given.max_model_len, "tuning": subject.tuning}
-    options["trust_remote_code"] = given.trust_remote_code
+    options |= {"trust_remote_code": given.trust_remote_code, "options": given.launch_options or {}}
     with temporary_server(subject.runtime, subject.weights, given.dtype, **options) as url:
         recording = record(workload, inputs, given.model_copy(update={"candidate": url, "candidate_model": None}))
     recording.side.model = public_name(subject.name)

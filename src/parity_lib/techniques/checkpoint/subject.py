@@ -16,6 +16,7 @@ from parity_lib.runtime.weights.files import GGUF_PART
 from parity_lib.serving import variables
 from parity_lib.serving.builds import installed_build
 from parity_lib.serving.files import Pins, differences, require_self_contained
+from parity_lib.serving.launch_options import arguments
 from parity_lib.serving.runtimes import require_runtime
 from parity_lib.techniques.checkpoint.export import plan_export, planned_digests, write_export
 from parity_lib.techniques.checkpoint.parameters import CheckpointParameters
@@ -121,6 +122,7 @@ def _runtime(settings: CheckpointParameters) -> str:
         )
     if settings.max_model_len and runtime not in RUNTIMES:
         raise ParityError(f'"max_model_len" is for a server that is launched, and {runtime} is run directly; drop it')
+    arguments(runtime, settings.launch_options or {})
     require_runtime(runtime)
     return runtime
 
