@@ -4,9 +4,10 @@ from collections.abc import Iterator
 
 from parity_lib.common.errors import ParityError
 from parity_lib.common.fingerprints import environment
+from parity_lib.common.folders import cache_folder
 from parity_lib.core.plugins import engines, parse_engine
 from parity_lib.report.notebooks import shipped
-from parity_lib.runtime.cache import cache_cap, cache_folder
+from parity_lib.runtime.cache import cache_cap
 from parity_lib.runtime.host import open_worker
 
 

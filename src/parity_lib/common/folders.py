@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import platformdirs
 from filelock import FileLock
 
 
@@ -29,3 +30,7 @@ def staged(stage: Path, files: Iterable[tuple[str, Iterable[Any]]]) -> Iterator[
         yield stage
     finally:
         shutil.rmtree(stage, ignore_errors=True)
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("PARITY_CACHE") or platformdirs.user_cache_dir("parity")).expanduser().resolve()

@@ -16,6 +16,7 @@ from parity_lib.core.engines import RECORDING_FILE
 from parity_lib.core.evidence.records import Evidence, Provenance
 from parity_lib.report.code import fingerprint_cells, fingerprint_parts
 from parity_lib.report.dependencies import Dependencies, files_of
+from parity_lib.runtime.adapters import base_of
 from parity_lib.runtime.checkpoint import Checkpoint, hub_name
 from parity_lib.workloads import load_workload
 from parity_lib.workloads.built_in import BUILT_IN
@@ -154,7 +155,10 @@ def _on_disk(name: str, subfolder: str | None) -> Checkpoint | None:
             folder = Path(snapshot_download(**hub_name(name), local_files_only=True, allow_patterns=[]))
         except (ImportError, OSError, ValueError):
             return None
-    return Checkpoint(name, (folder / (subfolder or "")).resolve())
+    checkpoint = Checkpoint(name, (folder / (subfolder or "")).resolve())
+    if (base := base_of(checkpoint.folder)) is None:
+        return checkpoint
+    return (found := _on_disk(base, None)) and checkpoint.on(found)
 
 
 def _function(side: Provenance) -> Iterator[Source]:

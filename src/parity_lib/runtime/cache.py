@@ -9,22 +9,18 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
-import platformdirs
 from filelock import FileLock
 
 from parity_lib.common import janitor
 from parity_lib.common.errors import ParityError
 from parity_lib.common.fingerprints import fingerprint_file
+from parity_lib.common.folders import cache_folder
 from parity_lib.common.precision import Precision
 from parity_lib.runtime.runner import Weights
 
 DEFAULT_GIGABYTES = "8"
 GRACE_SECONDS = 60
 LOCK_FILE = ".lock"
-
-
-def cache_folder() -> Path:
-    return Path(os.environ.get("PARITY_CACHE") or platformdirs.user_cache_dir("parity")).expanduser().resolve()
 
 
 def cache_cap() -> float:

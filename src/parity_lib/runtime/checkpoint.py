@@ -4,7 +4,7 @@ import json
 import re
 import warnings
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, cached_property, partial
 from pathlib import Path
 from typing import Any
@@ -13,12 +13,13 @@ from safetensors import SafetensorError, safe_open
 from tqdm import tqdm
 
 from parity_lib.common.digests import digest_files
-from parity_lib.common.errors import ParityError, needs_extra
+from parity_lib.common.errors import ParityError, needs_extra, require_modules
 from parity_lib.common.fingerprints import fingerprint_value
 from parity_lib.common.precision import Precision
 from parity_lib.core.engines import EngineSpec
 from parity_lib.core.evidence.inputs import Task
 from parity_lib.core.plugins import engines
+from parity_lib.runtime.adapters import ADAPTER_CONFIG, base_of, joined
 from parity_lib.runtime.roles import role_of
 
 TOKENIZER_FILES = (
@@ -28,7 +29,15 @@ TOKENIZER_FILES = (
 WEIGHT_FILES = ("*.safetensors", "pytorch_model*.bin")
 LAYA_CONFIG = "rl_agent_config.json"
 LAYA_FILES = (LAYA_CONFIG, "model.safetensors", "tokenizer/*", "encoder/*")
-CONFIG_FILES = ("config.json", "generation_config.json", "*.index.json", "*.py", LAYA_CONFIG, "encoder/config.json")
+CONFIG_FILES = (
+    "config.json",
+    "generation_config.json",
+    "*.index.json",
+    "*.py",
+    ADAPTER_CONFIG,
+    LAYA_CONFIG,
+    "encoder/config.json",
+)
 STORED_AS: dict[str, Precision] = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
 TASKS: dict[str, Task] = {
     "ForSequenceClassification": "classifier",
@@ -46,6 +55,8 @@ class Checkpoint:
     """As the user gave it, with the subfolder after it."""
     folder: Path
     trust_remote_code: bool = False
+    base: Path | None = None
+    """For an adapter, its base. `folder` then has the files of both."""
 
     @cached_property
     def config(self) -> dict[str, Any]:
@@ -73,6 +84,14 @@ class Checkpoint:
     def stock_engine(self) -> EngineSpec:
         """The library that defines this model, with nothing switched on."""
         return LAYA if self.is_laya else TORCH
+
+    @property
+    def has_adapter(self) -> bool:
+        return (self.folder / ADAPTER_CONFIG).is_file()
+
+    def on(self, base: "Checkpoint") -> "Checkpoint":
+        """This adapter on its base."""
+        return replace(self, folder=joined(self.folder, base.folder), base=base.folder)
 
     def require_engine(self, engine: EngineSpec) -> None:
         if engine.kind == "laya" and not self.is_laya:
@@ -153,6 +172,9 @@ def find_checkpoint(name: str, trust_remote_code: bool = False, subfolder: str |
             raise ParityError(f'"{name}" has no laya checkpoint in a subfolder "{subfolder}"')
         name, folder = f"{name.rstrip('/')}/{subfolder}", folder / subfolder
     checkpoint = Checkpoint(name, folder.resolve(), trust_remote_code)
+    if base := base_of(folder):
+        require_modules(f'the adapter "{name}"', ["peft"], "peft")
+        checkpoint = checkpoint.on(find_checkpoint(base, trust_remote_code))
     _ = checkpoint.config
     return checkpoint
 
@@ -198,7 +220,8 @@ def _download(name: str, with_code: bool, subfolder: str | None) -> Path:
             return fetch_laya(f"{subfolder}/")
         if (described := Checkpoint(name, fetch())).is_laya:
             return fetch_laya("")
-        _ = described.task  # a model that parity cannot check is refused before its weights are fetched
+        if base_of(described.folder) is None:
+            _ = described.task  # a model that parity cannot check is refused before its weights are fetched
         folder = fetch(WEIGHT_FILES[0])
         return folder if any(folder.glob(WEIGHT_FILES[0])) else fetch(WEIGHT_FILES[1])
     except ParityError:

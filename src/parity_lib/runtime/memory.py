@@ -81,7 +81,7 @@ def shortage(settings: Settings, *requests: Load) -> str | None:
 
 def can_stream(request: Load) -> bool:
     checkpoint, engine = request.checkpoint, request.engine
-    plain = engine.kind == TORCH.kind and "compile" not in engine.options
+    plain = engine.kind == TORCH.kind and "compile" not in engine.options and not checkpoint.has_adapter
     return plain and (not checkpoint.mlx_quantized or request.weights.folder is not None) and bool(checkpoint.tensors())
 
 

@@ -31,6 +31,8 @@ def load(request: Load) -> Runner:
     checkpoint = request.checkpoint
     if checkpoint.task != "causal":
         raise ParityError(f'mlx-lm runs causal language models, and "{checkpoint.name}" is not one')
+    if checkpoint.has_adapter:
+        raise ParityError(f'"{checkpoint.name}" is a PEFT adapter; merge it, and give that as candidate_model')
     use_device(request.device)
     model, config = utils.load_model(checkpoint.folder, trust_remote_code=checkpoint.trust_remote_code)
     for option in request.engine.options:

@@ -8,7 +8,7 @@ ENGINE = Engine(
     f"{__name__}.model",
     needs=("torch", "transformers"),
     options=ATTENTIONS,
-    extra_options=("compile",),
+    extra_options=("compile", "merged"),
     adopts="torch.nn",
     shares_tokenizer=True,
 )

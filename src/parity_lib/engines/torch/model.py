@@ -107,7 +107,7 @@ def load_model(request: Load, stream: Stream | None = None) -> Any:
     }
     if request.reordering == "float64":
         options["experts_implementation"] = "eager"  # the grouped product of a mixture of experts has no float64
-    source: Any = checkpoint.folder
+    source: Any = checkpoint.base or checkpoint.folder
     if checkpoint.mlx_quantized:
         if request.weights.folder is None:
             raise ParityError(f'"{checkpoint.name}" is quantized for MLX, and torch cannot run it; use the mlx engine')
@@ -127,12 +127,33 @@ def load_model(request: Load, stream: Stream | None = None) -> Any:
             f'"{checkpoint.name}" lacks {len(missing)} of the tensors of a {type(model).__name__}, such as '
             f"{missing[0]}, and transformers would fill them at random; use a complete checkpoint"
         )
+    if checkpoint.base:
+        _add_adapter(model, checkpoint)
+    if "merged" in request.engine.options:
+        _merge(model, checkpoint)
     weights = Weights() if checkpoint.mlx_quantized else request.weights
     if stream:
         stream.begin(weights)
     else:
         torch_weights.replace(model, weights)
     return model
+
+
+def _add_adapter(model: Any, checkpoint: Checkpoint) -> None:
+    found = model.load_adapter(str(checkpoint.folder))
+    if unfit := sorted({*found.missing_keys, *found.unexpected_keys}):
+        raise ParityError(f'the adapter "{checkpoint.name}" does not fit its base: {unfit[0]} is on one side only')
+    model.eval()
+
+
+def _merge(model: Any, checkpoint: Checkpoint) -> None:
+    if not checkpoint.has_adapter:
+        raise ParityError(f'"{checkpoint.name}" is no adapter, so there is nothing to merge')
+    from peft.tuners.tuners_utils import BaseTunerLayer
+
+    for module in model.modules():
+        if isinstance(module, BaseTunerLayer):
+            module.merge()
 
 
 def _config(checkpoint: Checkpoint) -> Any:

@@ -73,6 +73,8 @@ def prepare_checkpoint(settings: Settings) -> Subject:
     source = checkpoint_of(settings, "reference")
     if source.task != "causal":
         raise ParityError(f'"{source.name}" is not a causal language model, and only those are served')
+    if source.has_adapter:
+        raise ParityError(f'"{source.name}" is an adapter, and a proof is for a whole model; merge it first')
     if settings.draft == "mtp" and not any(role_of(name, source.config) == "mtp" for name in source.tensors()):
         raise ParityError(f'draft is mtp, and "{source.name}" has no MTP tensors; drop draft')
     default = f"{EXPORTS}/{Path(settings.model).resolve().name}-{runtime}-{settings.dtype}"
