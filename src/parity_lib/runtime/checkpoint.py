@@ -35,6 +35,7 @@ CONFIG_FILES = (
     "*.index.json",
     "*.py",
     ADAPTER_CONFIG,
+    "adapter_model.bin",
     LAYA_CONFIG,
     "encoder/config.json",
 )

@@ -224,6 +224,8 @@ def adopt(model: Any, position_shift: int = 0, keeps_cache: bool = True) -> Runn
         tokens = torch.tensor([ids], device=device)
         if position_shift:
             extra["position_ids"] = torch.arange(len(ids), device=device)[None] + position_shift
+        if token_type_ids:
+            extra["token_type_ids"] = torch.tensor([token_type_ids], device=device)
         # Some models take another path for one token with a cache, and such a cache costs nothing.
         if not keeps_cache and len(ids) > 1 and getattr(model.config.get_text_config(), "use_cache", False):
             extra["use_cache"] = False
