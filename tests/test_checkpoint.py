@@ -310,7 +310,7 @@ def test_an_export_leaves_the_vision_tower_behind(tmp_path, evidence):
 class TestLlamaCpp:
     def test_two_launches_prove_a_gguf_file(self, llama, tmp_path):
         ggufs.convert(llama, tmp_path / "tiny.gguf")
-        options = {"gpu_layers": 0, "split_mode": "layer", "cpu_moe": True, "parallel": 6}
+        options = {"gpu_layers": 0, "split_mode": "layer", "cpu_moe": True, "parallel": 2}
         result = prove(llama, tmp_path, "llama.cpp", launch_options=options)
         assert result, result.sentence
         assert "a second launch" in reason(result, "reload")
