@@ -23,8 +23,8 @@ from test_notebooks import run
 import parity_lib as parity
 from parity_lib.common.processes import claim_port
 from parity_lib.runtime.checkpoint import find_checkpoint
+from parity_lib.runtime.tensor_files import read_tensors
 from parity_lib.runtime.weights.compare import compare_tensors
-from parity_lib.runtime.weights.files import read_tensors
 from parity_lib.serving.devices import device_kind
 from parity_lib.serving.files import MANIFEST, PROOFS, RECORDS
 from parity_lib.serving.gate import read_claim, verify_files

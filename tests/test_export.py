@@ -14,8 +14,8 @@ from test_folder import contents
 
 from parity_lib import ParityError, Settings, prepare_checkpoint
 from parity_lib.runtime.checkpoint import find_checkpoint
+from parity_lib.runtime.tensor_files import read_tensors, rounded
 from parity_lib.runtime.weights.compare import compare_tensors
-from parity_lib.runtime.weights.files import read_tensors, rounded
 from parity_lib.techniques.checkpoint import export
 from parity_lib.techniques.checkpoint.checks import standing
 from parity_lib.techniques.checkpoint.export_config import export_config

@@ -15,10 +15,13 @@ from safetensors.torch import load_file, save_file
 from test_mlx_precision import in_bfloat16
 from test_streaming import NOTHING_FITS
 
+import parity_lib
 from parity_lib.common.arrays import to_float32
 from parity_lib.engines.mlx import model as mlx_engine
 from parity_lib.engines.torch.model import load_model
+from parity_lib.engines.torch.replacement import _is_altered
 from parity_lib.runtime.checkpoint import MLX, TORCH, find_checkpoint
+from parity_lib.runtime.reference import Reference
 from parity_lib.runtime.runner import Load
 
 SIZES = tiny.DECODER | {
@@ -141,3 +144,26 @@ def test_the_reference_dequantizes_a_layer_at_a_time(check, tmp_path, build, end
     honest = check("torch", candidate_model=plain, **given)
     assert honest.passed and noted(honest, "exists only quantized")
     assert check("torch", candidate_model=with_doubled_rope(plain, tmp_path / "rope"), **given).verdict == "different"
+
+
+def test_quantized_weights_are_not_copied_to_disk(models):
+    for given in ({"model": models[1], "candidate": "mlx"}, {"model": models[0], "candidate": "mlx+8bit", "budget": 9}):
+        settings = parity_lib.Settings(**given, **BRIEF, workload="quick")
+        cases = parity_lib.choose_workload(settings)
+        inputs = parity_lib.tokenize(cases, settings)
+        recording, reference = parity_lib.record(cases, inputs, settings), Reference(settings, inputs)
+        assert parity_lib.judge(parity_lib.measure(recording, inputs, settings, reference)).verdict == "equivalent"
+        assert not [*recording._scratch.scratch.path.rglob("weights"), *reference.scratch.path.rglob("weights")]
+
+
+@pytest.mark.parametrize(
+    ("name", "change", "altered"),
+    [
+        ("norm.weight", lambda own: (own.bfloat16() + 1).float() - 1, False),
+        ("norm.weight", lambda own: own + 0.003, True),
+        ("q_proj.bias", torch.zeros_like, True),
+    ],
+)
+def test_only_the_rounding_of_a_norm_kept_1_higher_is_excused(name, change, altered):
+    own = torch.linspace(-0.003, 0.003, 64)
+    assert _is_altered(name, change(own), own) == altered

@@ -20,7 +20,6 @@ from test_notebooks import run
 import parity_lib
 from parity_lib import ParityError
 from parity_lib.common.processes import claim_port, running
-from parity_lib.common.wording import figure
 from parity_lib.serving.runtimes import find_program, is_ready, temporary_server
 from parity_lib.serving.variables import NO_TELEMETRY
 from parity_lib.techniques.server import views as shown
@@ -120,19 +119,6 @@ class TestLlamaCpp:
             result = judge(url, max_tokens=4)
         assert result.verdict == "inconclusive" and result.analyses[0].precision == "float16"
         assert all(words in result.sentence for words in ("KV cache", "-ctk f32 -ctv f32 -fa off", "dtype to float16"))
-
-    def test_a_q4_file_needs_a_budget_that_covers_it(self, llama_copy, judge, tmp_path):
-        """Only the head has 4 bits. That costs every position alike, so no case stands out by the luck of training."""
-        whole = ggufs.convert(tiny.untie_head(llama_copy), tmp_path / "whole.gguf")
-        with llama_cpp(ggufs.quantize(whole, tmp_path / "q4.gguf", "Q8_0", head="q4_0"), dtype="float16") as url:
-            assert "forward pass (float16)" in failing(judge(url, dtype="float16"))
-            result = judge(url, dtype="float16", budget=0.01)
-        assert result.verdict == "equivalent" and "could hide" in result.sentence
-        table = result.positions()
-        assert f"is {figure(table['kl'].mean())} nats" in reason(result, "budget (float16)")
-        assert table["kl_listed"].notna().equals(table["has_logprobs"]) and not table["has_logprobs"].all()
-        result.evidence.parameters["budget"] = 1e-6
-        assert failing(parity_lib.judge(result.evidence)) == {"budget (float16)"}
 
     def test_tools_and_template_arguments_reach_its_template(self, llama_copy, judge, workload, tmp_path):
         named = "{% for tool in tools or [] %}{{ tool.function.name }}\n{% endfor %}"

@@ -25,6 +25,8 @@ class Engine:
     extra_options: tuple[str, ...] = ()
     """And any of these beside it."""
     lossy_options: tuple[str, ...] = ()
+    reads_weights: bool = False
+    """Whether its module has `read_weights(request, like)`, through which the reference takes its tensors."""
     adopts: str | None = None
     """The library whose `Module` objects it can drive, if a user's function returns one."""
     shares_tokenizer: bool = False

@@ -17,7 +17,8 @@ from parity_lib.core.evidence.records import Evidence, Provenance
 from parity_lib.report.code import fingerprint_cells, fingerprint_parts
 from parity_lib.report.dependencies import Dependencies, files_of
 from parity_lib.runtime.adapters import base_of
-from parity_lib.runtime.checkpoint import Checkpoint, hub_name
+from parity_lib.runtime.checkpoint import Checkpoint, find_checkpoint
+from parity_lib.runtime.hub import hub_name
 from parity_lib.workloads import load_workload
 from parity_lib.workloads.built_in import BUILT_IN
 
@@ -148,6 +149,9 @@ def _checkpoints(evidence: Evidence, given: Mapping[str, Any]) -> Iterator[Sourc
 def _on_disk(name: str, subfolder: str | None) -> Checkpoint | None:
     """A folder, or the revision of a hub model that was last downloaded."""
     folder = Path(name).expanduser()
+    if folder.is_file():
+        with suppress(ParityError):
+            return find_checkpoint(name)
     if not folder.is_dir():
         try:
             from huggingface_hub import snapshot_download

@@ -2,25 +2,26 @@
 
 import json
 import re
-import warnings
 from collections import Counter
 from dataclasses import dataclass, replace
-from functools import cache, cached_property, partial
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
 from safetensors import SafetensorError, safe_open
-from tqdm import tqdm
 
 from parity_lib.common.digests import digest_files
-from parity_lib.common.errors import ParityError, needs_extra, require_modules
+from parity_lib.common.errors import ParityError, require_modules
 from parity_lib.common.fingerprints import fingerprint_value
 from parity_lib.common.precision import Precision
 from parity_lib.core.engines import EngineSpec
 from parity_lib.core.evidence.inputs import Task
 from parity_lib.core.plugins import engines
 from parity_lib.runtime.adapters import ADAPTER_CONFIG, base_of, joined
+from parity_lib.runtime.gguf_models import GGUF_KEY, GGUF_TENSORS, described_by
+from parity_lib.runtime.hub import from_the_hub, hub_name
 from parity_lib.runtime.roles import role_of
+from parity_lib.runtime.tensor_files import gguf_parts, is_gguf
 
 TOKENIZER_FILES = (
     "tokenizer*", "special_tokens_map.json", "added_tokens.json", "chat_template.*", "vocab.*", "merges.txt",
@@ -67,6 +68,8 @@ class Checkpoint:
         except FileNotFoundError:
             bundled = sorted(path.parent.name for path in self.folder.glob(f"*/{LAYA_CONFIG}"))
             hint = f"; set subfolder to one of {', '.join(bundled)}" if bundled else ""
+            if "gguf" in self.name.lower() or self.files(["*.gguf"]):
+                hint = f"; name a GGUF model by its file, as in {self.name}/FILE.gguf"
             raise ParityError(f'"{self.name}" has no config.json, so it is not a checkpoint{hint}') from None
         except ValueError as error:
             raise ParityError(f'the {name} of "{self.name}" is not JSON: {error}') from None
@@ -74,7 +77,7 @@ class Checkpoint:
     @property
     def commit(self) -> str | None:
         """Of a hub model: the hub's cache names a folder after it."""
-        found = re.search(r"/snapshots/([0-9a-f]{40})(/|$)", self.folder.as_posix())
+        found = re.search(r"/snapshots/([0-9a-f]{40})(/|$)", (self.gguf or self.folder).as_posix())
         return found[1] if found else None
 
     @property
@@ -120,6 +123,21 @@ class Checkpoint:
         return "quantization" in self.config
 
     @property
+    def gguf(self) -> Path | None:
+        """For a model that is one GGUF file. `folder` then has the config and the tokenizer that the file describes."""
+        return Path(self.config[GGUF_KEY]) if GGUF_KEY in self.config else None
+
+    @property
+    def foreign(self) -> bool:
+        """Whether its weights are in a format that transformers' loader must be handed."""
+        return self.mlx_quantized or self.gguf is not None
+
+    @property
+    def quantized(self) -> bool:
+        packed = self.gguf is not None and any(stored not in STORED_AS for stored, _ in self.tensors().values())
+        return packed or self.mlx_quantized or self.dequantizes
+
+    @property
     def dequantizes(self) -> bool:
         """Whether it is quantized in a format that transformers can turn into floats as it loads."""
         return (self.config.get("quantization_config") or {}).get("quant_method") in ("fp8", "mxfp4")
@@ -137,6 +155,8 @@ class Checkpoint:
 
     def tensors(self) -> dict[str, tuple[str, list[int]]]:
         """The format and the shape of each, from the files' headers."""
+        if self.gguf:
+            return json.loads((self.folder / GGUF_TENSORS).read_text())
         found: dict[str, tuple[str, list[int]]] = {}
         for path in self.files(["*.safetensors"]):
             try:
@@ -164,7 +184,9 @@ class Checkpoint:
 def find_checkpoint(name: str, trust_remote_code: bool = False, subfolder: str | None = None) -> Checkpoint:
     """A folder as it is, or a hub model after its download. `org/name@revision` names a branch, tag or commit."""
     folder = Path(name).expanduser()
-    if not folder.is_dir():
+    if gguf := find_gguf(name):
+        folder = described_by(gguf)
+    elif not folder.is_dir():
         if folder.exists() or not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?(@\w[\w./-]*)?", name):
             raise ParityError(f'model "{name}" is neither a folder nor the name of a hub model')
         folder = _download(name, trust_remote_code, subfolder)
@@ -175,48 +197,42 @@ def find_checkpoint(name: str, trust_remote_code: bool = False, subfolder: str |
     checkpoint = Checkpoint(name, folder.resolve(), trust_remote_code)
     if base := base_of(folder):
         require_modules(f'the adapter "{name}"', ["peft"], "peft")
+        if base == name or Path(base).expanduser().resolve() == checkpoint.folder:
+            raise ParityError(f'the adapter "{name}" names itself as its base; mend its base_model_name_or_path')
         checkpoint = checkpoint.on(find_checkpoint(base, trust_remote_code))
     _ = checkpoint.config
     return checkpoint
 
 
-class _SlowDownloads(tqdm):
-    """Shows only if there is something to wait for, and as text: a widget would leave its state in a notebook."""
-
-    def __init__(self, *arguments: Any, **options: Any) -> None:
-        options.pop("name", None)
-        options.update(delay=2, leave=False, mininterval=1)
-        super().__init__(*arguments, **options)
-
-    def display(self, *arguments: Any, **options: Any) -> Any:
-        return self.format_dict["elapsed"] > self.delay and super().display(*arguments, **options)
-
-
-def hub_name(name: str) -> dict[str, Any]:
-    """As the hub's library takes it."""
-    repository, _, revision = name.partition("@")
-    return {"repo_id": repository, "revision": revision or None}
+def find_gguf(name: str) -> Path | None:
+    """A file, or `org/name/file.gguf` on the hub. None if the name is not that of a GGUF file."""
+    path, (spelt, _, revision) = Path(name).expanduser(), name.partition("@")
+    if path.is_file() and is_gguf(path):
+        return path.absolute()
+    if path.exists() or not spelt.endswith(".gguf"):
+        return None
+    if not (found := re.fullmatch(r"(\w[\w.-]*/\w[\w.-]*)/(.+)", spelt)) or Path(spelt.partition("/")[0]).exists():
+        raise ParityError(f'there is no file "{name}"')
+    with from_the_hub(name) as download:
+        parts = [str(part) for part in gguf_parts(Path(found[2]))]
+        path = Path(download(repo_id=found[1], revision=revision or None, allow_patterns=parts)) / found[2]
+    if not path.is_file():
+        raise ParityError(f'the hub model "{found[1]}" has no file "{found[2]}"')
+    return path
 
 
 @cache
 def _download(name: str, with_code: bool, subfolder: str | None) -> Path:
     """Asked once a process, so that every step of a run has the same revision."""
-    try:
-        with warnings.catch_warnings(action="ignore"):  # in a notebook, it asks for the widgets that are not wanted
-            from huggingface_hub import snapshot_download
-    except ImportError:
-        raise needs_extra("a hub model needs an engine", "torch") from None
-
-    download = partial(snapshot_download, **hub_name(name), tqdm_class=_SlowDownloads)
 
     def fetch(*weights: str) -> Path:
         patterns = [*weights, *TOKENIZER_FILES, *(file for file in CONFIG_FILES if with_code or file != "*.py")]
-        return Path(download(allow_patterns=patterns, ignore_patterns=["*/*", "consolidated*"]))
+        return Path(download(**hub_name(name), allow_patterns=patterns, ignore_patterns=["*/*", "consolidated*"]))
 
     def fetch_laya(prefix: str) -> Path:
-        return Path(download(allow_patterns=[prefix + file for file in LAYA_FILES]))
+        return Path(download(**hub_name(name), allow_patterns=[prefix + file for file in LAYA_FILES]))
 
-    try:
+    with from_the_hub(name) as download:
         if subfolder is not None:
             return fetch_laya(f"{subfolder}/")
         if (described := Checkpoint(name, fetch())).is_laya:
@@ -225,14 +241,6 @@ def _download(name: str, with_code: bool, subfolder: str | None) -> Path:
             _ = described.task  # a model that parity cannot check is refused before its weights are fetched
         folder = fetch(WEIGHT_FILES[0])
         return folder if any(folder.glob(WEIGHT_FILES[0])) else fetch(WEIGHT_FILES[1])
-    except ParityError:
-        raise
-    except Exception as error:
-        reason = str(error).strip().split("\n")[0].split(" (Request ID")[0]
-        raise ParityError(
-            f'model "{name}" is not a folder, and the hub did not give it ({reason}); '
-            "check the spelling, log in if the model is private, or give a folder as model"
-        ) from None
 
 
 TORCH = EngineSpec("torch", "torch")

@@ -62,7 +62,7 @@ def _against(
             technique.measure(measurement)
         measurement.decode_stock()
         comparisons.append(measurement.comparison)
-    if reference.own_weights.folder or reference.checkpoint.dequantizes:
+    if reference.checkpoint.quantized:
         notes.append("The checkpoint exists only quantized, so the reference holds its dequantized weights.")
     evidence = _begin(recording, inputs, settings, reference.side)
     evidence.comparisons, evidence.notes = comparisons, list(dict.fromkeys(notes))

@@ -1,5 +1,6 @@
 """One run of the candidate beside the live reference."""
 
+from dataclasses import replace
 from itertools import accumulate, pairwise
 
 from parity_lib.common.precision import coarser
@@ -24,6 +25,10 @@ class Measurement:
         self.scratch_files: ScratchFiles | None = recording._scratch
         self.altered: str | None = None
         self.whose, weights = self._weights()
+        if run.rounds_activations and self.whose != "unknown":
+            weights = replace(weights or reference.own_weights, rounds_activations=True)
+        self.weights = weights
+        """Those that the reference holds, if not its own."""
         spans = [output.spans(self.inputs) for output in run.passes]
         together = [span for each in spans for span in each]
         exact = reference.exact(together, weights)
@@ -37,6 +42,7 @@ class Measurement:
         passes = [self._compare(output) for output in run.passes]
         whole = self.scratch_files is not None
         self.comparison = run.comparison(passes, weights=self.whose, altered=self.altered, exact=whole)
+        self.comparison._weights = weights
 
     def _compare(self, output: PassOutput) -> PassComparison:
         exact, floors = self.exact[output.pass_id], self.floors[output.pass_id]
@@ -64,10 +70,10 @@ class Measurement:
         """Whose weights the reference must hold, so that what remains is the candidate's logic."""
         run, side, checkpoint = self.run, self.recording.side, self.reference.checkpoint
         same_files = side.fingerprints.get("weights") == self.reference.identity[0]
-        if checkpoint.mlx_quantized and same_files and self.settings.budget is None:
+        theirs = self.scratch_files.weights.get(run.asked) if self.scratch_files else None
+        if checkpoint.foreign and same_files and self.settings.budget is None:
             return "original", None
         if (run.quantized or self.settings.budget is not None) and self.settings.require != "identical":
-            theirs = self.scratch_files.weights.get(run.asked) if self.scratch_files else None
             weight_mismatch = (
                 self.reference.weight_mismatch(theirs) if theirs else WeightMismatch("it does not show them")
             )
@@ -80,7 +86,7 @@ class Measurement:
         # A checkpoint that was converted to 16 bits has lost digits that running it in float32 cannot bring back.
         stored, asked = side.stored_as or "float32", self.recording.runs[0].asked
         narrowed = stored not in ("float32", checkpoint.storage()[0]) and not coarser(stored, asked)
-        if run.precision == "float32" and narrowed and not checkpoint.mlx_quantized:
+        if run.precision == "float32" and narrowed and not checkpoint.foreign:
             return "rounded", Weights(rounded_to=stored, except_for=tuple(side.kept_in_float32))
         return "original", None
 

@@ -1,7 +1,6 @@
 """What fits in memory, worked out from a checkpoint's headers before any weights load."""
 
 import math
-import re
 from collections import Counter
 from contextlib import suppress
 from dataclasses import replace
@@ -12,6 +11,7 @@ import psutil
 from parity_lib.core.evidence.inputs import Inputs
 from parity_lib.core.settings import Settings
 from parity_lib.runtime.checkpoint import TORCH, WEIGHT_FILES, Checkpoint
+from parity_lib.runtime.roles import layer_number
 from parity_lib.runtime.runner import Load
 
 LIBRARIES = 1.5e9
@@ -22,7 +22,6 @@ ALWAYS_FITS = 1.2e9
 CGROUP_LIMIT = Path("/sys/fs/cgroup/memory.max")
 WEIGHTS_IN = {"U32": 8, "I32": 8, "U8": 2}
 """A packed integer is taken to hold weights of 4 bits."""
-LAYER = re.compile(r"(\.\d+\.).*")
 LOADING = 1.25
 """A tensor that is converted as it loads is held twice for a while."""
 MANY_LOGITS, KEPT_LOGITS = 2**28, 2**25
@@ -40,9 +39,9 @@ def parameters(checkpoint: Checkpoint) -> int:
 
 
 def _largest_layer(checkpoint: Checkpoint) -> int:
-    layers = Counter[str]()
+    layers = Counter[str | int]()
     for name, size in _sizes(checkpoint).items():
-        layers[LAYER.sub(r"\1", name)] += size
+        layers[name if (layer := layer_number(name)) is None else layer] += size
     return max(layers.values(), default=0)
 
 
@@ -82,7 +81,7 @@ def shortage(settings: Settings, *requests: Load) -> str | None:
 def can_stream(request: Load) -> bool:
     checkpoint, engine = request.checkpoint, request.engine
     plain = engine.kind == TORCH.kind and "compile" not in engine.options and not checkpoint.has_adapter
-    return plain and (not checkpoint.mlx_quantized or request.weights.folder is not None) and bool(checkpoint.tensors())
+    return plain and bool(checkpoint.tensors())
 
 
 def fitted(request: Load, settings: Settings) -> Load:

@@ -8,12 +8,12 @@ import pandas as pd
 
 from parity_lib.common.errors import ParityError
 from parity_lib.core.evidence.inputs import Inputs
-from parity_lib.core.plugins import engine_named
+from parity_lib.core.plugins import engine_named, parse_engine
 from parity_lib.core.settings import Settings
 from parity_lib.runtime import memory
 from parity_lib.runtime.passes import Pass
 from parity_lib.runtime.runner import Load
-from parity_lib.runtime.sides import checkpoint_of, recording_of
+from parity_lib.runtime.sides import checkpoint_of
 
 COPIES_OF_LOGITS = 4
 """Each side's, at two precisions."""
@@ -38,7 +38,7 @@ def plan(candidate: Load, inputs: Inputs, passes: Sequence[Pass], settings: Sett
     loads = {f"candidate at its own {candidate.dtype}": candidate}
     if candidate.dtype != "float32" and settings.require != "identical":
         loads[RERUN] = replace(candidate, dtype="float32")
-    if not portable and recording_of(settings, "reference") is None:
+    if not portable and parse_engine(settings.reference).kind != "recording":
         original = checkpoint_of(settings, "reference")
         exact = Load(original.stock_engine, original, "float32")
         loads |= {"reference in float32": exact, "floor in float64": replace(exact, reordering="float64")}
@@ -50,8 +50,8 @@ def plan(candidate: Load, inputs: Inputs, passes: Sequence[Pass], settings: Sett
             how, needs = "whole", memory.needs(load)
         elif step == RERUN and not memory.can_stream(load):
             how, needs = "left out", math.nan
-        else:  # weights that exist only quantized can be streamed once they are dequantized
-            streamed = memory.can_stream(load) or load.checkpoint.mlx_quantized
+        else:
+            streamed = memory.can_stream(load)
             how, needs = "a layer at a time" if streamed else "whole", memory.needs(replace(load, streamed=streamed))
             if needs > max(memory.free(), memory.allowance(settings)):
                 why = "even a layer at a time" if streamed else "and only transformers' safetensors can be streamed"
@@ -62,13 +62,14 @@ def plan(candidate: Load, inputs: Inputs, passes: Sequence[Pass], settings: Sett
     size = memory.parameters(candidate.checkpoint)
     kept = (each for each in passes if not (portable and each.spec.kind == "prefill"))
     disk = COPIES_OF_LOGITS * 4 * inputs.vocab_size * sum(each.size(inputs, settings) for each in kept)
-    disk += 0 if portable else 4 * size * _exports(candidate, settings, runs=1 + (RERUN in loads))
+    lossy = candidate.checkpoint.mlx_quantized or settings.budget is not None
+    if lossy and not portable and copies_weights(candidate, settings):
+        disk += 4 * size * (1 + (RERUN in loads))
     return Plan(steps, disk, large=size > WORTH_SHOWING or bool((steps["weights"] != "whole").any()))
 
 
-def _exports(candidate: Load, settings: Settings, runs: int) -> int:
-    """How many copies of dequantized weights are written: the candidate's in each run, and the reference's own."""
-    engine, quantized = engine_named(candidate.engine.kind), candidate.checkpoint.mlx_quantized
-    rounds = engine is not None and bool(set(engine.lossy_options) & set(candidate.engine.options))
-    own = quantized and settings.candidate_model is None
-    return (runs if quantized or rounds or settings.budget is not None else 0) + own
+def copies_weights(candidate: Load, settings: Settings) -> bool:
+    """Whether its weights, if they are lossy, have to be written out for the reference."""
+    engine = engine_named(candidate.engine.kind)
+    as_the_reference = candidate.checkpoint.foreign and settings.candidate_model is None and settings.budget is None
+    return not (engine and engine.reads_weights) and not as_the_reference

@@ -15,7 +15,7 @@ from parity_lib.core.evidence.inputs import Inputs
 from parity_lib.core.evidence.records import Recording, Run
 from parity_lib.core.evidence.trace import Trace
 from parity_lib.core.passes import ACTION, ALONE, BATCH, FORWARD, PassId, PassSpec
-from parity_lib.core.plugins import known_passes, parse_engine
+from parity_lib.core.plugins import engine_named, known_passes, parse_engine
 from parity_lib.core.settings import Settings, recorded_names
 from parity_lib.runtime import ignored_checkpoint, memory
 from parity_lib.runtime.cache import Scratch, ScratchFiles
@@ -24,11 +24,12 @@ from parity_lib.runtime.candidate import Candidate
 from parity_lib.runtime.host import open_worker
 from parity_lib.runtime.outputs import batches, decodable, score_all, scoring_passes
 from parity_lib.runtime.passes import Pass, usual_passes, with_parameters
-from parity_lib.runtime.plan import plan
+from parity_lib.runtime.plan import copies_weights, plan
 from parity_lib.runtime.provenance import describe_side, detokenize
 from parity_lib.runtime.runner import REORDERINGS, Load, Reordering, Weights
 from parity_lib.runtime.sides import checkpoint_of, recording_of
 from parity_lib.runtime.technique import candidate_load, greedy_sampling, live_techniques
+from parity_lib.runtime.weights.sources import engine_weights
 from parity_lib.runtime.worker import Loaded, Worker
 from parity_lib.workloads.cases import Workload
 
@@ -165,8 +166,8 @@ class _Recorder:
         candidate = Candidate(
             worker, request, loaded, self.inputs, self.settings, greedy, run, folder, self.portable, self.notes
         )
-        if candidate.lossy and not self.portable and (fingerprint := worker.export_weights(folder / "weights")):
-            self.scratch_files.weights[asked] = Weights(folder / "weights", fingerprint=fingerprint)
+        if candidate.lossy and not self.portable and (weights := self._weights(candidate)):
+            self.scratch_files.weights[asked] = weights
         self._make_passes(candidate)
         with suppress(EngineLostError):
             for technique in live_techniques():
@@ -176,6 +177,15 @@ class _Recorder:
         for finish in candidate.afterwards:
             finish()
         return run
+
+    def _weights(self, candidate: Candidate) -> Weights | None:
+        """For the reference to hold. They are copied only where no file has them."""
+        if (engine := engine_named(self.engine.kind)) and engine.reads_weights:
+            return engine_weights(candidate.request)
+        if not copies_weights(self.request, self.settings):
+            return None
+        fingerprint = candidate.worker.export_weights(folder := candidate.folder / "weights")
+        return Weights(folder, fingerprint=fingerprint) if fingerprint else None
 
     def _make_passes(self, candidate: Candidate) -> None:
         """A pass that crashes is named, and costs none of the others. Only if all crash is there nothing to judge."""

@@ -17,12 +17,13 @@ from parity_lib.core.passes import PassSpec
 from parity_lib.core.plugins import parse_engine
 from parity_lib.core.settings import Settings
 from parity_lib.runtime import cache, memory
-from parity_lib.runtime.checkpoint import MLX, TORCH
+from parity_lib.runtime.checkpoint import TORCH
 from parity_lib.runtime.host import open_worker
 from parity_lib.runtime.outputs import decode_all, walks
 from parity_lib.runtime.provenance import describe_side
 from parity_lib.runtime.runner import REORDERINGS, Load, WeightMismatch, Weights
 from parity_lib.runtime.sides import checkpoint_of
+from parity_lib.runtime.weights.sources import own_weights
 from parity_lib.runtime.worker import Loaded, Scoring, Worker
 
 Requests = tuple[PassSpec, list[SequenceOutput]]
@@ -45,19 +46,7 @@ class Reference:
             self.checkpoint.tokenizer_fingerprint(),
             fingerprint_code("engines", "runtime", "core/evidence"),
         ]
-        self.own_weights = self._dequantized() if self.checkpoint.mlx_quantized else Weights()
-
-    def _dequantized(self) -> Weights:
-        """A checkpoint that exists only quantized: the torch reference holds its weights as plain floats."""
-        folder, request = self.scratch.path / "weights", Load(MLX, self.checkpoint, "float32", self.device)
-        with open_worker(MLX, "reference") as worker:
-            worker.load(request, self.inputs)
-            weights = Weights(folder, fingerprint=worker.export_weights(folder) or "")
-        if weight_mismatch := self.weight_mismatch(weights):
-            raise ParityError(
-                f'"{self.checkpoint.name}" exists only quantized, and torch cannot hold it: {weight_mismatch.reason}'
-            )
-        return weights
+        self.own_weights = own_weights(self.checkpoint)
 
     def weight_mismatch(self, weights: Weights) -> WeightMismatch | None:
         request = memory.fitted(Load(TORCH, self.checkpoint, "float32", "cpu", weights=weights), self.settings)
@@ -146,8 +135,7 @@ class Reference:
         paths, fresh = [], {}
         with self.open(request) as (worker, loaded):
             # The canary is in the key, so a change that no fingerprint or version shows still misses the cache.
-            weights = astuple(replace(request.weights, folder=None))
-            how = [request.engine.name, request.dtype, request.reordering, weights, self.inputs.stride > 1]
+            how = [request.engine.name, request.dtype, request.reordering, request.weights.key, self.inputs.stride > 1]
             key = [self.identity, how, loaded.environment, loaded.device, loaded.canary]
             for index, span in enumerate(spans):
                 baseline = against[index] if against else None

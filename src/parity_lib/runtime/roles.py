@@ -23,3 +23,9 @@ def role_of(name: str, config: dict[str, Any]) -> Role:
     beyond = layer is not None and int(layer[1]) >= text.get("num_hidden_layers", float("inf"))
     drafts = any(value for key, value in text.items() if "nextn" in key or "mtp" in key)
     return "mtp" if MTP.search(name) or (beyond and drafts) else "text"
+
+
+def layer_number(name: str) -> int | None:
+    """Its place in the first list of modules that it lies in."""
+    found = re.search(r"(?:^|\.)(\d+)(?:\.|$)", name)
+    return int(found[1]) if found else None

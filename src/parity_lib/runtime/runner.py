@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from parity_lib.common.arrays import Array
+from parity_lib.common.errors import ParityError
 from parity_lib.common.precision import Precision
 from parity_lib.core.engines import EngineSpec
 from parity_lib.core.evidence.inputs import Inputs
@@ -26,11 +27,22 @@ REORDERINGS: tuple[Reordering, ...] = ("float64", "shifted")
 class Weights:
     """What the torch reference holds in place of the checkpoint's own values."""
 
-    folder: Path | None = None
-    """One safetensors file a tensor, as `Worker.export_weights` writes them."""
+    source: "Path | Load | None" = None
+    """A folder that `Worker.export_weights` wrote, a GGUF file, or a load whose engine has `read_weights`."""
     rounded_to: Precision | None = None
     except_for: tuple[str, ...] = ()
     fingerprint: str = ""
+    rounds_activations: bool = False
+    """Whether the 16-bit stock path rounds the input of each quantized matrix to 8 bits, as ggml does."""
+
+    @property
+    def key(self) -> list[Any]:
+        return [self.rounded_to, self.except_for, self.fingerprint, self.rounds_activations]
+
+    @property
+    def exported(self) -> bool:
+        """Such weights are gone with their scratch folder."""
+        return isinstance(self.source, Path) and not self.source.is_file()
 
 
 class Addition(ABC):
@@ -151,5 +163,7 @@ class WeightMismatch:
     """The name of a tensor that has the right shape, and values that quantization does not explain."""
 
 
-class WeightMismatchError(Exception):
-    """Its one argument is a `WeightMismatch`."""
+class WeightMismatchError(ParityError):
+    def __init__(self, found: WeightMismatch | str) -> None:
+        self.found = found if isinstance(found, WeightMismatch) else WeightMismatch(found)
+        super().__init__(found if isinstance(found, str) else f"torch cannot hold these weights: {found.reason}")

@@ -159,7 +159,7 @@ class Worker:
         try:
             self.load(request, inputs)
         except WeightMismatchError as error:
-            return error.args[0]
+            return error.found
         return None
 
     def unload(self) -> None:

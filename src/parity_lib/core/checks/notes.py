@@ -16,6 +16,7 @@ WEIGHTS_NOTES = {
 }
 
 
+IN_8_BITS = "A quantized GGUF matrix takes its input in 8 bits, so the stock path that gives the floor does too."
 NOT_LISTED = "it is not among the passes"
 
 
@@ -26,6 +27,7 @@ def all_notes(judging: Judging, techniques: list[Technique]) -> list[str]:
     held = {analysis.comparison.weights for analysis in analyses}
     return [
         *(note for whose, note in WEIGHTS_NOTES.items() if whose in held),
+        *([IN_8_BITS] if any(each.comparison.rounds_activations and not each.lossy for each in analyses) else []),
         *(() if judging.reading.explains_gaps else _not_checked(evidence, analyses)),
         *(note for technique in techniques for note in technique.notes(judging)),
         *precision_notes(analyses),

@@ -133,6 +133,8 @@ class AtADtype(Extensible):
     """The coarsest format that holds the values of its logits."""
     crashes: dict[str, str] = {}
     """Why each pass that did not finish did not, by its name."""
+    rounds_activations: bool = False
+    """It runs a quantized GGUF file, whose matrices take their inputs in 8 bits. The floor then does so too."""
 
 
 class Run(AtADtype):
@@ -255,6 +257,8 @@ class Comparison(AtADtype):
     """False where errors were estimated from traces."""
     other_code: str | None = None
     """In a float32 rerun, what shows that it ran other code than the 16-bit run."""
+    _weights: Any = PrivateAttr(default=None)
+    """While the evidence is fresh, the `Weights` that the reference held."""
 
     def find(self, pass_id: PassId) -> PassComparison | None:
         return next((pass_ for pass_ in self.passes if pass_.pass_id == pass_id), None)

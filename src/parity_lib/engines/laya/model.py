@@ -23,8 +23,8 @@ from parity_lib.core.plugins import engines
 from parity_lib.engines.laya.inputs import encode, encode_workload, own_tokens
 from parity_lib.engines.tilelang import launches
 from parity_lib.engines.torch import model as torch_engine
-from parity_lib.engines.torch import weights as torch_weights
 from parity_lib.engines.torch.model import working_devices
+from parity_lib.engines.torch.replacement import Replacement, unread_tensors
 from parity_lib.runtime import function as custom
 from parity_lib.runtime.float32 import use_true_float32
 from parity_lib.runtime.hardware import processor
@@ -98,7 +98,7 @@ def _torch_agent(request: Load) -> Any:
     # Left alone, laya chooses by the device, the environment and the size of the batch.
     agent.dtype, agent.amp_enabled = getattr(torch, request.dtype), request.dtype != "float32"
     agent.mps_amp_min_rows = 1
-    torch_weights.replace(agent.model, request.weights)
+    Replacement(request.weights, unread_tensors(request.weights, lambda: None)).apply(agent.model)
     if request.reordering == "float64":
         agent.model.double()
     elif request.reordering == "shifted":

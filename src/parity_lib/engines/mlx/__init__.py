@@ -9,5 +9,6 @@ ENGINE = Engine(
     needs=("mlx", "mlx_lm", "transformers"),
     options=tuple(BITS),
     lossy_options=tuple(BITS),
+    reads_weights=True,
     adopts="mlx.nn",
 )

@@ -4,9 +4,8 @@ mlx-lm's `sanitize` renames, stacks, transposes and shifts a checkpoint's tensor
 it is given tensors whose values are their own places, and its output shows how to undo that.
 """
 
-import re
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection
 from functools import partial
 from typing import Any
 
@@ -16,50 +15,46 @@ import torch
 from transformers.core_model_loading import revert_weight_conversion
 
 from parity_lib.common.arrays import Array, to_float32
-from parity_lib.engines.torch.model import skeleton
-from parity_lib.runtime.checkpoint import Checkpoint
-from parity_lib.runtime.roles import role_of
+from parity_lib.runtime.roles import layer_number, role_of
+from parity_lib.runtime.weights.lazy import Readers, read_together
 
 Tensors = dict[str, Any]
+Sanitize = Callable[[Tensors], Tensors]
 
 
-def as_transformers(
-    values: Mapping[str, Callable[[], Any]], sanitize: Callable[[Tensors], Tensors], checkpoint: Checkpoint
-) -> Iterator[tuple[str, Any]]:
-    """`values` reads each of the model's tensors. One that they do not wholly make up is left out."""
-    model = skeleton(checkpoint)
-    wanted = {name: each for name, each in model.state_dict().items() if role_of(name, checkpoint.config) == "text"}
-    as_stored = partial(revert_weight_conversion, model)
-    stored = as_stored(wanted)
+def as_transformers(names: Collection[str], read: Callable[[str], Any], sanitize: Sanitize, like: Any) -> Readers:
+    """`read` gives each of the tensors that have these names. `like` is transformers' model, with no weights."""
+    config = like.config.to_dict()
+    wanted = {name: each for name, each in like.state_dict().items() if role_of(name, config) == "text"}
+    stored = revert_weight_conversion(like, wanted)
     blank = {key: mx.zeros(tuple(each.shape)) for key, each in stored.items()}  # lazy, and so in no memory
     from_blank = sanitize(dict(blank))
-
     keys, own_names = ({id(each): name for name, each in tensors.items()} for tensors in (stored, from_blank))
-    others = {name for name in from_blank if name in values}
-    layers: dict[str, Tensors] = defaultdict(dict)
+    others = {name for name in from_blank if name in names}
+
+    def convert(tensors: Tensors, sources: list[str]) -> Tensors:
+        places, size = _numbered(tensors)
+        numbers = {
+            key: mx.array(each.contiguous().numpy()) for key, each in revert_weight_conversion(like, places).items()
+        }
+        moved, found = sanitize(blank | numbers), np.full(size, np.nan, np.float32)
+        for own in sources:
+            _put_back(found, moved[own], from_blank[own], read(own))
+        gathered = ((name, found[each.numpy()]) for name, each in places.items())
+        return {name: each for name, each in gathered if not np.isnan(each).any()}
+
+    readers: Readers = {}
+    layers: dict[int | None, Tensors] = defaultdict(dict)
     for name, tensor in wanted.items():
         if id(tensor) in keys and (own := own_names.get(id(blank[keys[id(tensor)]]))) in others:
             others.remove(own)
-            yield name, values[own]()
-        else:
-            layers[_layer(name)][name] = tensor
-
+            readers[name] = partial(read, own)
+        elif name not in like.all_tied_weights_keys:
+            layers[layer_number(name)][name] = tensor
     for layer, tensors in layers.items():
-        if sources := [own for own in others if _layer(own) == layer]:
-            places, size = _numbered(tensors)
-            moved = sanitize(
-                blank | {key: mx.array(each.contiguous().numpy()) for key, each in as_stored(places).items()}
-            )
-            found = np.full(size, np.nan, np.float32)
-            for own in sources:
-                _put_back(found, moved[own], from_blank[own], values[own]())
-            gathered = ((name, found[each.numpy()]) for name, each in places.items())
-            yield from ((name, each) for name, each in gathered if not np.isnan(each).any())
-
-
-def _layer(name: str) -> str:
-    found = re.search(r"\.\d+\.", name)
-    return found[0] if found else ""
+        if sources := [own for own in others if layer_number(own) == layer]:
+            readers |= read_together(tensors, partial(convert, tensors, sources))
+    return readers
 
 
 def _numbered(tensors: Tensors) -> tuple[Tensors, int]:

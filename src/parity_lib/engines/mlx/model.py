@@ -17,10 +17,11 @@ from parity_lib.common.errors import ParityError
 from parity_lib.common.precision import coarsest
 from parity_lib.core.generation import Generation, Sampling
 from parity_lib.engines.mlx import BITS
-from parity_lib.engines.mlx.precision import undo_rounding
+from parity_lib.engines.mlx.precision import restore_tensors, undo_rounding
 from parity_lib.runtime.checkpoint import Checkpoint
 from parity_lib.runtime.hardware import mlx_blas, processor
-from parity_lib.runtime.runner import Load, Runner
+from parity_lib.runtime.runner import Load, Runner, WeightMismatchError
+from parity_lib.runtime.weights.lazy import Readers
 
 GROUP_SIZE = 64
 ORDER = ("top_p", "top_k", "temperature")
@@ -33,18 +34,43 @@ def load(request: Load) -> Runner:
         raise ParityError(f'mlx-lm runs causal language models, and "{checkpoint.name}" is not one')
     if checkpoint.has_adapter:
         raise ParityError(f'"{checkpoint.name}" is a PEFT adapter; merge it, and give that as candidate_model')
+    if checkpoint.gguf:
+        raise ParityError(f'"{checkpoint.name}" is a GGUF file, which mlx-lm does not load')
     use_device(request.device)
-    model, config = utils.load_model(checkpoint.folder, trust_remote_code=checkpoint.trust_remote_code)
-    for option in request.engine.options:
-        _quantize(model, config, BITS[option], checkpoint.name)
-    # Cast after quantizing, so that every precision has the same integer weights.
-    cast(model, getattr(mx, request.dtype))
+    model = _lazy_model(request)
     mx.eval(model.parameters())
     runner = adopt(model)
     runner.notes = undo_rounding(model, checkpoint, request.dtype)
     if checkpoint.has_tokenizer:
         runner.tokenizer = utils.load_tokenizer(checkpoint.folder, {"trust_remote_code": checkpoint.trust_remote_code})
     return runner
+
+
+def _lazy_model(request: Load) -> Any:
+    checkpoint = request.checkpoint
+    model, config = utils.load_model(checkpoint.folder, lazy=True, trust_remote_code=checkpoint.trust_remote_code)
+    for option in request.engine.options:
+        _quantize(model, config, BITS[option], checkpoint.name)
+    # Cast after quantizing, so that every precision has the same integer weights.
+    cast(model, getattr(mx, request.dtype))
+    return model
+
+
+def read_weights(request: Load, like: Any) -> Readers:
+    """What `load` would hold, dequantized. MLX keeps what it has computed, so each tensor is let go once it is read."""
+    from parity_lib.engines.mlx.layout import as_transformers  # it imports torch
+
+    use_device("cpu")
+    model = _lazy_model(request)
+    unread: dict[str, Any] = {}
+
+    def read(name: str) -> Any:
+        if name not in unread:
+            restore_tensors(fresh := _lazy_model(request), request.checkpoint)
+            unread.update(_dequantized(fresh))
+        return unread.pop(name)
+
+    return as_transformers(_dequantized(model).keys(), read, getattr(model, "sanitize", dict), like)
 
 
 def cast(model: Any, dtype: Any) -> None:
@@ -110,7 +136,7 @@ def describe(model: Any) -> Runner:
     """What can be read from the parameters of any MLX module."""
     dtypes = {str(array.dtype).rpartition(".")[2] for _, array in tree_flatten(model.parameters())}
     return Runner(
-        weights=lambda _shapes: ((name, read()) for name, read in _readers(model).items()),
+        weights=lambda _shapes: _one_by_one(_dequantized(model)),
         weights_for_the_reference=partial(_for_the_reference, model),
         synchronize=mx.synchronize,
         precision=coarsest(dtypes),
@@ -127,28 +153,34 @@ def _quantized_layers(model: Any) -> dict[str, Any]:
     return {path: module for path, module in model.named_modules() if "scales" in module and hasattr(module, "bits")}
 
 
-def _readers(model: Any) -> dict[str, Callable[[], Any]]:
-    """For each tensor, what gives it dequantized. They are not all held at once."""
-    layers = _quantized_layers(model)
-
-    def read(array: Any, layer: Any) -> Any:
-        if layer is None:
-            return array
-        scales, biases = (_widen(layer.get(part)) for part in ("scales", "biases"))
-        return mx.dequantize(array, scales, biases, layer.group_size, layer.bits, layer.mode)
-
-    readers: dict[str, Callable[[], Any]] = {}
+def _dequantized(model: Any) -> dict[str, Any]:
+    """Every tensor by name. None is computed until it is read."""
+    layers, tensors = _quantized_layers(model), {}
     for name, array in tree_flatten(model.parameters()):
         path, _, attribute = name.rpartition(".")
-        if path not in layers or attribute in ("weight", "bias"):
-            readers[name] = partial(read, array, layers.get(path) if attribute == "weight" else None)
-    return readers
+        if path not in layers or attribute == "bias":
+            tensors[name] = array
+        elif attribute == "weight":
+            layer = layers[path]
+            scales, biases = (_widen(layer.get(part)) for part in ("scales", "biases"))
+            tensors[name] = mx.dequantize(array, scales, biases, layer.group_size, layer.bits, layer.mode)
+    return tensors
+
+
+def _one_by_one(tensors: dict[str, Any]) -> Iterator[tuple[str, Any]]:
+    return ((name, tensors.pop(name)) for name in list(tensors))
 
 
 def _for_the_reference(model: Any, checkpoint: Checkpoint) -> Iterator[tuple[str, Any]]:
-    from parity_lib.engines.mlx.layout import as_transformers  # it imports torch
+    from parity_lib.engines.mlx.layout import as_transformers  # these import torch
+    from parity_lib.engines.torch.model import skeleton
 
-    return as_transformers(_readers(model), getattr(model, "sanitize", dict), checkpoint)
+    tensors, sanitize = _dequantized(model), getattr(model, "sanitize", dict)
+    for name, read in as_transformers(set(tensors), tensors.pop, sanitize, skeleton(checkpoint)).items():
+        try:
+            yield name, read()
+        except WeightMismatchError:  # the reference will name what it lacks
+            return
 
 
 def _widen(array: Any) -> Any:

@@ -26,7 +26,7 @@ def undo_rounding(model: Any, checkpoint: Checkpoint, precision: Precision | Non
     if precision in (None, "bfloat16"):
         return ()
     notes = []
-    if names := _restore_tensors(model, checkpoint):
+    if names := restore_tensors(model, checkpoint):
         notes.append(
             f"mlx-lm computes {len(names):,} of the tensors, such as {names[0]}, in the checkpoint's 16 bits as it "
             f"loads them. For the {precision} run, parity computed them in float32."
@@ -44,7 +44,7 @@ def _finer(dtype: Any, other: Any) -> bool:
     return floats and mx.finfo(dtype).eps < mx.finfo(other).eps
 
 
-def _restore_tensors(model: Any, checkpoint: Checkpoint) -> list[str]:
+def restore_tensors(model: Any, checkpoint: Checkpoint) -> list[str]:
     """`sanitize` adds 1 to norms, or folds multipliers in, in the stored dtype. Do that again in float32.
 
     Only a tensor that has the very bits of mlx-lm's is replaced, so one that was changed or quantized stays as it is.

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -19,12 +20,15 @@ from parity_lib.engines.torch import ATTENTIONS
 from parity_lib.engines.torch import weights as torch_weights
 from parity_lib.engines.torch.blocks import logit_blocks
 from parity_lib.engines.torch.eager_rows import in_rows
+from parity_lib.engines.torch.gguf import round_activations
+from parity_lib.engines.torch.replacement import Replacement, on_one_thread, unread_tensors
 from parity_lib.engines.torch.streaming import Stream
 from parity_lib.runtime.checkpoint import TORCH, Checkpoint
 from parity_lib.runtime.float32 import multiplies_in_float32, use_true_float32
 from parity_lib.runtime.hardware import processor
 from parity_lib.runtime.roles import role_of
 from parity_lib.runtime.runner import Load, Runner, WeightMismatch, WeightMismatchError, Weights, takes_segments
+from parity_lib.runtime.weights.sources import own_weights
 
 LOADERS = {
     "causal": "AutoModelForCausalLM",
@@ -108,19 +112,21 @@ def load_model(request: Load, stream: Stream | None = None) -> Any:
     if request.reordering == "float64":
         options["experts_implementation"] = "eager"  # the grouped product of a mixture of experts has no float64
     source: Any = checkpoint.base or checkpoint.folder
-    if checkpoint.mlx_quantized:
-        if request.weights.folder is None:
+    weights = request.weights if request.weights.source or not checkpoint.gguf else own_weights(checkpoint)
+    tensors = unread_tensors(weights, partial(skeleton, checkpoint))
+    if checkpoint.foreign:
+        if weights.source is None:
             raise ParityError(f'"{checkpoint.name}" is quantized for MLX, and torch cannot run it; use the mlx engine')
         like, source = skeleton(checkpoint), None
         loader = type(like)
-        options |= {"config": like.config, "state_dict": torch_weights.exported(request.weights.folder)}
+        options |= {"config": like.config, "state_dict": tensors}
     elif checkpoint.dequantizes and (request.engine == TORCH or stream):
         options["config"] = _config(checkpoint)
         options["config"].quantization_config["dequantize"] = True
-    with stream.deferring() if stream else nullcontext():
+    with stream.deferring() if stream else nullcontext(), on_one_thread(options.get("state_dict", {})):
         model, found = loader.from_pretrained(source, output_loading_info=True, **options)
     missing = sorted(name for name in found["missing_keys"] if source or role_of(name, checkpoint.config) == "text")
-    if missing and checkpoint.mlx_quantized:
+    if missing and checkpoint.foreign:
         raise WeightMismatchError(WeightMismatch(f"it has no {missing[0]}"))
     if missing:
         raise ParityError(
@@ -131,11 +137,14 @@ def load_model(request: Load, stream: Stream | None = None) -> Any:
         _add_adapter(model, checkpoint)
     if "merged" in request.engine.options:
         _merge(model, checkpoint)
-    weights = Weights() if checkpoint.mlx_quantized else request.weights
+    replacement = Replacement(Weights() if checkpoint.foreign else weights, tensors)
     if stream:
-        stream.begin(weights)
+        stream.begin(replacement)
     else:
-        torch_weights.replace(model, weights)
+        replacement.apply(model)
+    if weights.rounds_activations and request.dtype != "float32":
+        assert isinstance(weights.source, Path)
+        round_activations(model, weights.source)
     return model
 
 

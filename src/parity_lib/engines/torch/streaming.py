@@ -12,15 +12,12 @@ import torch
 from greenlet import getcurrent, greenlet
 from transformers import modeling_utils
 from transformers.core_model_loading import (
-    WeightConverter,
-    WeightRenaming,
     convert_and_load_state_dict_in_model,
-    rename_source_key,
 )
 
 from parity_lib.common.errors import ParityError
-from parity_lib.engines.torch import weights as torch_weights
-from parity_lib.runtime.runner import Weights
+from parity_lib.engines.torch.conversions import targets
+from parity_lib.engines.torch.replacement import Replacement, on_one_thread
 
 CONTAINERS = (torch.nn.ModuleList, torch.nn.ModuleDict)
 
@@ -32,7 +29,7 @@ class Stream:
     """
 
     def __init__(self, device: str) -> None:
-        self.device, self.weights = device, Weights()
+        self.device = device
         self.sources: dict[str, dict[str, Any]] = defaultdict(dict)
         """For each layer, the checkpoint's tensors, which are not read yet."""
         self.layer_of: dict[str, str] = {}
@@ -54,9 +51,9 @@ class Stream:
         layers = dict(layers_of(model))
         self.layer_of = {name: path for path in layers for name, _ in layers[path].named_parameters(path, True, False)}
         resident: dict[str, Any] = {}
-        targets = dict(_targets(model, state_dict, load_config.weight_mapping or []))
-        tied = model.all_tied_weights_keys.keys() - set(targets.values())
-        for key, target in targets.items():
+        made = dict(targets(model, state_dict, load_config.weight_mapping or []))
+        tied = model.all_tied_weights_keys.keys() - set(made.values())
+        for key, target in made.items():
             (self.sources[self.layer_of[target]] if target in self.layer_of else resident)[key] = state_dict[key]
         found, _ = convert_and_load_state_dict_in_model(model, resident, self.loading)
         for name, layer in self.layer_of.items():
@@ -69,14 +66,14 @@ class Stream:
                 found.missing_keys.discard(name)
         return found, None
 
-    def begin(self, weights: Weights) -> None:
+    def begin(self, replacing: Replacement) -> None:
         """Once the model is loaded, and its weights are tied."""
-        self.weights = weights
+        self.replacing = replacing
         if not self.absent:
             raise ParityError("this version of transformers loads the model in a way that parity cannot stream")
         stand_ins, parameters = set(self.absent.values()), dict(self.model.named_parameters(remove_duplicate=False))
         self.absent = {name: each for name, each in parameters.items() if each in stand_ins}
-        torch_weights.replace(self.model, self.weights, names=parameters.keys() - self.absent.keys())
+        replacing.apply(self.model, parameters.keys() - self.absent.keys())
         for layer in set(self.layer_of.values()):
             self.model.get_submodule(layer).register_forward_pre_hook(partial(self._enter, layer), prepend=True)
 
@@ -111,14 +108,15 @@ class Stream:
         layers = {self.layer_of.get(name) for name, each in self.absent.items() if each in own}
         self.held, self.filled = None, [name for name in self.absent if self.layer_of.get(name) in layers]
         tensors = {key: each for path in layers if path for key, each in self.sources.get(path, {}).items()}
-        convert_and_load_state_dict_in_model(self.model, tensors, self.loading)
+        with on_one_thread(tensors):
+            convert_and_load_state_dict_in_model(self.model, tensors, self.loading)
         now = {name: self.model.get_parameter(name) for name in self.filled}
         read = {self.absent[name]: each for name, each in now.items() if each is not self.absent[name]}
         for name in (name for name, each in now.items() if each is self.absent[name]):
             if self.absent[name] not in read:
                 raise ParityError(f"the checkpoint lacks {name}, or has it in another shape; use a complete checkpoint")
             self._put(name, read[self.absent[name]])
-        torch_weights.replace(self.model, self.weights, names=self.filled)
+        self.replacing.apply(self.model, self.filled)
         self.held = layer
 
     def _put(self, name: str, parameter: Any) -> None:
@@ -137,13 +135,3 @@ def layers_of(model: Any) -> Iterator[tuple[str, Any]]:
             yield from [(prefix + name, module)] if is_member or is_table else below(module, f"{prefix}{name}.")
 
     return below(model, "")
-
-
-def _targets(model: Any, tensors: dict[str, Any], conversions: list[Any]) -> Iterator[tuple[str, str]]:
-    """Each tensor of the checkpoint, with the name of a parameter that transformers makes from it."""
-    own, prefix = model.state_dict(), model.base_model_prefix
-    renamings = [each for each in conversions if isinstance(each, WeightRenaming)]
-    converters = [each for each in conversions if isinstance(each, WeightConverter)]
-    for key in tensors:
-        target, _ = rename_source_key(key, renamings, converters, prefix, own)
-        yield key, target if target in own else key

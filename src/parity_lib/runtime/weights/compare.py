@@ -8,8 +8,8 @@ from typing import Any
 from parity_lib.common.progress import track
 from parity_lib.runtime.checkpoint import Checkpoint
 from parity_lib.runtime.roles import WRAPPERS, role_of
+from parity_lib.runtime.tensor_files import Stored, import_gguf, read_tensors
 from parity_lib.runtime.weights.diffs import LOSSLESS, TensorDiff
-from parity_lib.runtime.weights.files import Stored, import_gguf, read_tensors
 from parity_lib.runtime.weights.values import checksum, compare_values
 
 COMPANION = re.compile(r"\.(scales|biases|qzeros|g_idx|(weight|input|global)_(scale\w*|zero_point|shape))$")

@@ -15,8 +15,8 @@ from parity_lib.runtime.checkpoint import Checkpoint
 from parity_lib.runtime.function import module_of
 from parity_lib.runtime.roles import WRAPPERS, role_of
 from parity_lib.runtime.runner import Runner
+from parity_lib.runtime.tensor_files import Stored, read_tensors
 from parity_lib.runtime.weights.diffs import FEW, TensorDiff, Value
-from parity_lib.runtime.weights.files import Stored, read_tensors
 from parity_lib.runtime.weights.values import compare_values
 
 SUSPICIOUS = ("shifted", "scaled", "changed", "missing")

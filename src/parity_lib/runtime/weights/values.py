@@ -8,8 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from parity_lib.common.precision import EPSILON
+from parity_lib.runtime.tensor_files import Stored, rounded
 from parity_lib.runtime.weights.diffs import FARTHEST_QUANTIZED, FEW
-from parity_lib.runtime.weights.files import Stored, rounded
 
 WORD = 1 << 64
 

@@ -17,7 +17,7 @@ from parity_lib.common.precision import Precision
 from parity_lib.common.progress import track
 from parity_lib.runtime.checkpoint import TOKENIZER_FILES, Checkpoint
 from parity_lib.runtime.roles import role_of
-from parity_lib.runtime.weights.files import FLOATS, INDEX, SAFETENSORS, Stored, narrow, read_tensors
+from parity_lib.runtime.tensor_files import FLOATS, INDEX, SAFETENSORS, Stored, narrow, read_tensors
 from parity_lib.techniques.checkpoint.export_config import export_config, unwrapped
 
 Contents = Callable[[], Iterable[Any]]
@@ -36,7 +36,7 @@ def plan_export(source: Checkpoint, runtime: str, dtype: Precision) -> dict[str,
     if not stored:
         raise ParityError(f'"{source.name}" has no weights to export')
     packed = any(tensor.format not in CODES for tensor in stored.values())
-    if packed or source.mlx_quantized or "quantization_config" in source.config | text:
+    if packed or source.foreign or "quantization_config" in source.config | text:
         raise ParityError(
             f'"{source.name}" is quantized, and parity exports plain weights only; give it as candidate_model, with '
             "the original as model and a budget"

@@ -76,7 +76,8 @@ def _record(subject: Subject, workload: Workload, inputs: Inputs) -> Recording:
     options: dict[str, Any] = {"mtp": subject.mtp, "context": given.max_model_len, "tuning": subject.tuning}
     options |= {"trust_remote_code": given.trust_remote_code, "options": given.launch_options or {}}
     with temporary_server(subject.runtime, subject.weights, given.dtype, **options) as url:
-        recording = record(workload, inputs, given.model_copy(update={"candidate": url, "candidate_model": None}))
+        served = {"candidate": url, "candidate_model": str(subject.weights) if subject.gguf else None}
+        recording = record(workload, inputs, given.model_copy(update=served))
     recording.side.model = public_name(subject.name)
     recording.side.fingerprints[LAUNCHED] = fingerprint_value(subject.pins.digests)
     return recording

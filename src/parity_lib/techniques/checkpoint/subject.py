@@ -12,7 +12,7 @@ from parity_lib.core.settings import Settings
 from parity_lib.runtime.checkpoint import Checkpoint, find_checkpoint
 from parity_lib.runtime.roles import role_of
 from parity_lib.runtime.sides import checkpoint_of
-from parity_lib.runtime.weights.files import GGUF_PART
+from parity_lib.runtime.tensor_files import GGUF_PART
 from parity_lib.serving import variables
 from parity_lib.serving.builds import installed_build
 from parity_lib.serving.files import Pins, differences, require_self_contained
@@ -73,6 +73,10 @@ def prepare_checkpoint(settings: Settings) -> Subject:
     source = checkpoint_of(settings, "reference")
     if source.task != "causal":
         raise ParityError(f'"{source.name}" is not a causal language model, and only those are served')
+    if source.gguf:
+        raise ParityError(
+            f'a proof compares with the original, so give that as model and "{source.name}" as candidate_model'
+        )
     if source.has_adapter:
         raise ParityError(f'"{source.name}" is an adapter, and a proof is for a whole model; merge it first')
     if settings.draft == "mtp" and not any(role_of(name, source.config) == "mtp" for name in source.tensors()):

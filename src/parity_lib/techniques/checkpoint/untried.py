@@ -10,9 +10,9 @@ from parity_lib.common.documents import read_json
 from parity_lib.core.evidence.parting import parting
 from parity_lib.runtime.checkpoint import Checkpoint
 from parity_lib.runtime.runner import Runner
+from parity_lib.runtime.tensor_files import import_gguf
 from parity_lib.runtime.tokens.encoding import load_tokenizer, stop_ids
 from parity_lib.runtime.tokens.trials import CHATS, TEXTS, USER
-from parity_lib.runtime.weights.files import import_gguf
 from parity_lib.techniques.checkpoint.evidence import Misread, Spelling
 
 TOOL = {"type": "function", "function": {"name": "add", "description": "Adds.", "parameters": {"type": "object"}}}

@@ -164,7 +164,7 @@ def open_suspects(
     engine = replace(reference.plain, name="with added suspects") if added_suspects() else reference.plain
     request = replace(reference.request("float32", weights), engine=engine)
     with reference.open(request, whole=True) as (worker, loaded):
-        how = [fingerprint_code("faults"), astuple(replace(request.weights, folder=None))]
+        how = [fingerprint_code("faults"), request.weights.key]
         key = [reference.identity, how, loaded.environment, loaded.device, loaded.canary]
         yield (suspect_runner := SuspectRunner(worker, fingerprint_value(key), reference.scratch.path, tensors))
         if worker.canary() != loaded.canary:

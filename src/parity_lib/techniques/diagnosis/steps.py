@@ -74,7 +74,8 @@ class _Sides:
     ) -> None:
         self.evidence, self.comparison, self.settings, self.shared = evidence, comparison, settings, shared
         self.engine = parse_engine(settings.candidate)
-        self.exported: Weights | None = None
+        held: Weights | None = comparison._weights
+        self.held = None if held is None or held.exported else held
         self.like_stock = False
 
     @cached_property
@@ -92,9 +93,9 @@ class _Sides:
         settings = self.settings
         with open_worker(self.engine, "candidate", settings.timeout) as worker:
             worker.load(candidate_load(settings, self.comparison.asked), self.evidence.inputs)
-            if self.comparison.weights == "candidate" and self.exported is None:
+            if self.comparison.weights == "candidate" and self.held is None:
                 folder = self.scratch.path / "weights"
-                self.exported = Weights(folder, fingerprint=worker.export_weights(folder) or "")
+                self.held = Weights(folder, fingerprint=worker.export_weights(folder) or "")
             yield worker
 
     @property
@@ -105,10 +106,10 @@ class _Sides:
             raise ParityError("the loss of its weights cannot be told apart from a fault")
         if self.comparison.weights == "rounded":
             return Weights(rounded_to=side.stored_as, except_for=tuple(side.kept_in_float32))
-        if self.comparison.weights == "candidate" and self.exported is None:
+        if self.comparison.weights == "candidate" and self.held is None:
             with self.candidate():
                 pass
-        return self.exported
+        return self.held
 
     def require_stock(self, analysis: Analysis, pass_: PassComparison, item: int) -> None:
         """Suspects and floors are those of the stock code, and say nothing of a reference that departs from it."""
@@ -230,7 +231,8 @@ def investigate(evidence: Evidence, failure: Failure | None, settings: Settings)
 
 def _compare_files(evidence: Evidence, settings: Settings, diagnosis: Diagnosis) -> None:
     fates = conversion.tensors if (conversion := CONVERSION.of(evidence)) else None
-    if fates is None and settings.candidate_model and parse_engine(settings.reference).kind not in ELSEWHERE:
+    here = not {parse_engine(side).kind for side in (settings.candidate, settings.reference)} & set(ELSEWHERE)
+    if fates is None and settings.candidate_model and here:
         fates = compare_tensors(checkpoint_of(settings, "reference"), checkpoint_of(settings, "candidate").folder)
     diagnosis.tensors = [each for each in fates or [] if each.fate in SUSPICIOUS and each.role in ("text", "mtp")]
 

@@ -33,7 +33,7 @@ def choose_plants(settings: Settings) -> list[Fault]:
     for name in ScoreboardParameters.of(settings).plants:
         if name not in (choices := ("all", *KINDS, *known)):
             raise ParityError(f'parameter "plants": there is no "{name}"; {suggest(name, choices)}')
-    if checkpoint_of(settings, "reference").is_laya or checkpoint_of(settings, "reference").mlx_quantized:
+    if checkpoint_of(settings, "reference").is_laya or checkpoint_of(settings, "reference").foreign:
         raise ParityError(
             f'faults are planted in a transformers model, and transformers cannot load "{settings.model}"'
         )

@@ -48,6 +48,7 @@ class _BusyError(Exception):
 class Client:
     def __init__(self, url: str, timeout: float, retries: int) -> None:
         self.root = re.sub(r"(/v1(/(chat/)?completions)?)?/*$", "", url)
+        self.is_local = LOOPBACK.fullmatch(urlsplit(self.root).hostname or "") is not None
         self.timeout, self.retries = timeout, retries
         self.key = os.environ.get(KEY_VARIABLE, "").strip()
         if not (self.key.isascii() and self.key.isprintable()):
@@ -147,7 +148,7 @@ class Client:
         deadline = time.monotonic() + self.timeout
         try:
             with requests.Session() as session:
-                session.trust_env = not LOOPBACK.fullmatch(urlsplit(self.root).hostname or "")
+                session.trust_env = not self.is_local
                 options: dict[str, Any] = {"timeout": self.timeout, "stream": True, "allow_redirects": False}
                 method = "GET" if body is None else "POST"
                 with session.request(method, self.root + path, json=body, auth=self._sign, **options) as response:

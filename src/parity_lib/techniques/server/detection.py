@@ -44,6 +44,7 @@ def _dialect(client: Client, name: str, card: dict[str, Any], owners: set[str]) 
         facts = {"version": found.get("build_info"), "slots": found["total_slots"]}
         facts |= {"context": found["default_generation_settings"].get("n_ctx")}
         facts |= {"width": None if width is None else int(width), "template": found.get("chat_template")}
+        facts |= {"file": found.get("model_path"), "bytes": (card.get("meta") or {}).get("size")}
         return LlamaCpp(client, name, facts)
     version = Dialect(client, name, {}).require_answer().version
     if version == "fp_ollama":

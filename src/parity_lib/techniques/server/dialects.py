@@ -129,6 +129,10 @@ class Dialect:
     def read(self, document: Any) -> Reply:
         return read_completion(document)
 
+    def weights_file(self) -> str | None:
+        """Where it says that its GGUF file is."""
+        return str(self.facts.get("file") or "") or None
+
     def read_event(self, event: Any) -> tuple[bool, int | None]:
         """Whether an event of a stream brings text, and the count of tokens so far, if it has one."""
         texts = (choice.get("text") for choice in event.get("choices") or [])

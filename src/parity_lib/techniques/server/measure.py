@@ -1,5 +1,6 @@
 """Set what a server listed beside the reference, and find out what its tokens alone could have shown."""
 
+from dataclasses import replace
 from functools import cache
 
 import numpy as np
@@ -7,13 +8,13 @@ import numpy as np
 from parity_lib.common.arrays import Array, to_float32
 from parity_lib.common.progress import track
 from parity_lib.core.evidence.floor import noise_floor
-from parity_lib.core.evidence.records import Comparison, PassComparison, Run
-from parity_lib.core.evidence.scores import Scores
+from parity_lib.core.evidence.records import Comparison, PassComparison
 from parity_lib.core.evidence.top_logprobs import as_written, cut_errors, listed_errors, whole_kl
 from parity_lib.core.evidence.trace import Errors, ScoringRequest, Trace
 from parity_lib.faults.errors import NotApplicableError
 from parity_lib.faults.registry import Value, faults
 from parity_lib.runtime import memory
+from parity_lib.runtime.measurement import Measurement
 from parity_lib.runtime.reference import Reference
 from parity_lib.runtime.runner import Runner
 from parity_lib.techniques.server.evidence import Planted, ServerLog
@@ -25,27 +26,29 @@ PLANTS: tuple[tuple[tuple[str, Value], ...], ...] = (
 """A slight fault and a plain one. Of each, the first that the model has the part for is planted."""
 
 
-def cut_to_listed(pass_: PassComparison, floors: list[list[Scores]], run: Run, served: ServerLog, lossy: bool) -> None:
-    """`floors` are the paths whose distance from the reference is the floor: float64's first, if there are several."""
+def cut_to_listed(pass_: PassComparison, measurement: Measurement, served: ServerLog) -> None:
     if (listed := pass_.listed) is None or not listed.ids.shape[1]:
         return
-    traces = (Trace.join([scores.trace for scores in path]) for path in floors)
-    written = (as_written(trace, run.outputs or "float32", served.decimals) for trace in traces)
+    traces = (Trace.join([scores.trace for scores in path]) for path in measurement.floors[pass_.pass_id])
+    written = (as_written(trace, measurement.run.outputs or "float32", served.decimals) for trace in traces)
     cut = noise_floor([cut_errors(pass_.reference, values, listed) for values in written])
     pass_.floor = Errors(**dict(cut) | {"gap": np.maximum(cut.gap, pass_.floor.gap)})  # every token can be a tie
     pass_.error = listed_errors(pass_.reference, listed)
-    if lossy and pass_.pass_id == "forward":
-        pass_.loss = whole_kl(pass_.reference, listed, pass_.error)
+    if measurement.whose in ("candidate", "unknown") and pass_.pass_id == "forward":
+        original = measurement.reference.exact(pass_.spans(measurement.inputs), None)
+        trace = Trace.join([scores.trace for scores in original])
+        pass_.loss = whole_kl(trace, listed, listed_errors(trace, listed))
 
 
 def plant_faults(comparison: Comparison, reference: Reference) -> list[Planted]:
     """For the passes that rest on tokens alone: what would a faulty model have chosen after the same text?"""
     spans = {pass_.pass_id: pass_.spans(reference.inputs) for pass_ in comparison.passes if pass_.rests_on_tokens}
-    request = reference.request("float32", reference.own_weights)
+    weights = comparison._weights
+    request = replace(reference.request("float32", weights), engine=reference.plain)
     if not spans or memory.shortage(reference.settings, request):
         return []
     distinct = list(dict.fromkeys(span for each in spans.values() for span in each))
-    exact = dict(zip(distinct, reference.exact(distinct, None), strict=True))
+    exact = dict(zip(distinct, reference.exact(distinct, weights), strict=True))
     planted = []
     with reference.open(request, whole=True) as (worker, _):
         for choices in PLANTS:

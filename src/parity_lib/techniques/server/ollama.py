@@ -1,5 +1,6 @@
 """Ollama, through /api/generate. Its /v1/completions wraps a prompt in the chat template, and has no logprobs."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import takewhile
@@ -62,6 +63,11 @@ class Ollama(Dialect):
         text = "".join(str(step.token) for step in steps) or BROKEN
         changes = {"text": text, "steps": steps, "generated": len(steps), "stopped": False, "cut": True}
         return reply.model_copy(update=changes)
+
+    def weights_file(self) -> str | None:
+        modelfile = self.client.optional("/api/show", {"model": self.model}).get("modelfile")
+        found = re.search(r"^FROM (.+)$", str(modelfile), re.MULTILINE)
+        return found[1] if found else None
 
     def count(self, prompt: str | Chat) -> int | None:
         if isinstance(prompt, str):

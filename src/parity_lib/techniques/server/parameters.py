@@ -18,7 +18,6 @@ NEEDS_DTYPE = (
     '"dtype" is not set, and a server does not state it; give the coarsest of its weights, arithmetic and cache'
 )
 NOT_FOR_SERVERS = {
-    "candidate_model": (None, "cannot change the weights of a server; to pick one of its models, set served_model"),
     "require": ("equivalent", "cannot be identical for a server, which shows no whole logits"),
     "baseline": (None, "pins the state of a cache, which a server does not show"),
 }

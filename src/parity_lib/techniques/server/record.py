@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 from functools import partial
+from pathlib import Path
 
 from parity_lib.common.errors import ParityError
 from parity_lib.common.fingerprints import fingerprint_array, fingerprint_code, fingerprint_value
@@ -24,6 +25,7 @@ from parity_lib.runtime.provenance import detokenize
 from parity_lib.runtime.record import recorded_parameters
 from parity_lib.runtime.runner import Load
 from parity_lib.runtime.sides import checkpoint_of
+from parity_lib.runtime.weights.sources import own_weights
 from parity_lib.runtime.worker import Scoring
 from parity_lib.techniques.sampling.drafter import drafter_path
 from parity_lib.techniques.sampling.evidence import SAMPLED
@@ -37,6 +39,7 @@ from parity_lib.techniques.server.parameters import ServerParameters, ServerThre
 from parity_lib.techniques.server.passes import Passes
 from parity_lib.techniques.server.probes import probe
 from parity_lib.techniques.server.tokenization import Tokenization
+from parity_lib.techniques.server.weights import served_weights
 from parity_lib.techniques.speculative.drafting import drafting_of
 from parity_lib.techniques.speculative.evidence import DRAFTER
 from parity_lib.workloads import Workload
@@ -71,7 +74,11 @@ def record_server(
             f"the vocabularies do not match: the server's model has {server.facts['width']} "
             f"tokens, and the reference {inputs.vocab_size}; set model to the one that it serves"
         )
-    scratch_files = ScratchFiles(Scratch())
+    weights = served_weights(server, settings)
+    in_8_bits = weights is not None and isinstance(weights.source, Path)
+    # In a quantized GGUF file no product is finer than 16 bits, whatever its cache and its norms are.
+    asked = "float16" if in_8_bits and settings.dtype == "float32" else settings.dtype
+    scratch_files = ScratchFiles(Scratch(), {asked: weights} if weights else {})
     with open_worker(TORCH, "model") as worker:
         words = TextCodec(worker, checkpoint)
         caller = Caller(server, probe(server, words, inputs.stop_ids, settings.dtype == "float32"), words, inputs)
@@ -86,17 +93,21 @@ def record_server(
     mixed = (found.disagreement or 0) > ServerThresholds().float32_disagreement
     lists = [output.listed for output in passes if output.listed]
     written, decimals = formats(lists) if lists else ("float32", None)
-    precision = coarsest({settings.dtype, written, server.cache, "float16" if mixed else "float32"})
+    precision = coarsest({asked, written, server.cache, "float16" if mixed else "float32"})
     assert precision is not None
+    run = Run(asked=asked, precision=precision, outputs=written, passes=passes)
+    run.quantized, run.rounds_activations = weights is not None, in_8_bits
     recording = Recording(
         side=_describe(server, settings),
         parameters=recorded_parameters(settings, workload),
         workload=workload,
         inputs=inputs,
         own=spelt.own,
-        runs=[Run(asked=settings.dtype, precision=precision, outputs=written, passes=passes)],
+        runs=[run],
         notes=[*steps.remarks(), *spelt.notes],
     )
+    if weights and weights.fingerprint == own_weights(checkpoint).fingerprint:
+        recording.side.fingerprints["weights"] = checkpoint.fingerprint()
     log = ServerLog(
         kind=server.kind,
         probe=found,
@@ -145,7 +156,7 @@ def _score_drafter(recording: Recording, settings: Settings, scratch_files: Scra
     drafting, output = drafting_of(settings), recording.runs[0].find("sampled")
     if output is None or drafting is None or drafting.checkpoint is None:
         return
-    (folder := scratch_files.folder(settings.dtype)).mkdir()
+    (folder := scratch_files.folder(recording.runs[0].asked)).mkdir()
     with open_worker(TORCH, "drafter") as worker:
         worker.load(Load(TORCH, drafting.checkpoint, "float32", settings.device), recording.inputs)
         for item in track(output.items, "the drafter"):

@@ -70,9 +70,7 @@ class Server(LiveTechnique):
             raise ParityError("a server's recording needs a live reference, and cannot be required to be identical")
         measurement.comparison.exact = False
         for pass_ in measurement.comparison.passes:
-            cut_to_listed(
-                pass_, measurement.floors[pass_.pass_id], measurement.run, log, measurement.whose == "unknown"
-            )
+            cut_to_listed(pass_, measurement, log)
 
     def conclude(self, evidence: Evidence, reference: Reference, settings: Settings) -> None:
         if log := SERVER.of(evidence):

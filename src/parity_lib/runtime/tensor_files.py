@@ -90,6 +90,12 @@ def weight_files(folder: Path) -> list[Path]:
     return sorted(files or folder.glob("pytorch_model*.bin"))
 
 
+def is_gguf(path: Path) -> bool:
+    """By its first bytes: Ollama's files have no suffix."""
+    with path.open("rb") as file:
+        return file.read(4) == b"GGUF"
+
+
 def gguf_parts(first: Path) -> list[Path]:
     if (split := GGUF_PART.search(first.name)) is None:
         return [first]
