@@ -15,6 +15,9 @@ import torch
 import transformers
 
 from parity_lib import ParityError, Settings, choose_workload, judge, load_evidence, measure, record, tokenize, verify
+from parity_lib.core.evidence.scores import Scores, expand, write_compact, write_scores
+from parity_lib.core.evidence.trace import ScoringRequest
+from parity_lib.passes import forward
 from parity_lib.runtime import cache, host
 
 
@@ -28,9 +31,13 @@ def folder(tmp_path, monkeypatch):
 def scored(check, monkeypatch):
     """Run a check, and count the spans that the reference had to compute."""
     calls, call = [], host._Process.call
-    monkeypatch.setattr(
-        host._Process, "call", lambda self, method, args: calls.append(method) or call(self, method, args)
-    )
+
+    def counting(self, method, arguments):
+        if method == "score":
+            calls.extend(method for each in arguments[0][0] if not (each.compact and each.compact.exists()))
+        return call(self, method, arguments)
+
+    monkeypatch.setattr(host._Process, "call", counting)
 
     def run(candidate=plants.stock, **more):
         calls.clear()
@@ -43,6 +50,27 @@ def scored(check, monkeypatch):
 def test_a_second_candidate_does_not_pay_again(scored):
     assert scored() > 0
     assert scored(plants.eager_attention) == 0
+
+
+def test_it_keeps_hidden_states_and_gets_the_same_logits_from_them(check, folder, tmp_path):
+    config = transformers.Gemma2Config(**tiny.DECODER | {"vocab_size": 8000, "num_hidden_layers": 1, "head_dim": 16})
+    model = tiny.save(transformers.Gemma2ForCausalLM(config), tiny.tokenizer(), tmp_path / "capped")
+    given = {"model": model, "dtype": "float32", "passes": [forward()]}
+    cold = check("torch+eager", **given)
+    assert (
+        sum(path.stat().st_size for path in (folder / "scores").iterdir())
+        < cold.evidence.scored_positions * 8000 * 4 / 10
+    )
+    assert check("torch+eager", **given).positions().equals(cold.positions())
+
+
+def test_hidden_states_that_give_other_logits_are_not_used(tmp_path):
+    logits = np.random.default_rng(0).normal(size=(3, 100)).astype(np.float32)
+    write_scores(tmp_path / "whole", [logits], 3, ScoringRequest((1, 2, 3), start=1), None, keep_logits=True)
+    write_compact(Scores(tmp_path / "whole"), logits / 2, tmp_path / "compact")
+    assert not expand(Scores(tmp_path / "compact"), lambda hidden: hidden * 2.001, tmp_path / "again")
+    assert expand(Scores(tmp_path / "compact"), lambda hidden: hidden * 2, tmp_path / "again")
+    assert np.array_equal(Scores(tmp_path / "again").logits, logits[1:])
 
 
 def test_a_damaged_block_is_noticed_and_computed_again(scored, folder):

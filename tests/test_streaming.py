@@ -164,7 +164,7 @@ def test_blocks_of_logits_come_from_one_pass(llama, streamed):
     runner = load(Load(TORCH, find_checkpoint(llama), "float32", "cpu", streamed=streamed))
     whole, calls = to_float32(runner.forward(CASES[1]))[0], []
     runner.model.model.layers[0].register_forward_hook(lambda *_: calls.append(1))
-    blocks = [to_float32(block)[0] for block in runner.blocks(CASES[1], 30)]
+    blocks = [to_float32(block)[0] for block in runner.chunks(CASES[1], 30)]
     np.testing.assert_allclose(np.concatenate(blocks), whole, atol=1e-5)
     assert ([len(block) for block in blocks], calls) == ([30, 30, 20], [1])
     assert runner.forward(CASES[0]).shape[1] == len(CASES[0])

@@ -142,11 +142,14 @@ class Reference:
                 name = fingerprint_value([key, astuple(span), baseline and baseline.digest])
                 paths.append(path := self.scratch.path / f"{name}.safetensors")
                 if not (path.exists() or (shared and cache.fetch(path))):
-                    fresh[path] = Scoring(span, path, baseline.path if baseline else None)
+                    compact = path.with_suffix(".compact") if shared and not against else None
+                    if compact and not compact.exists():
+                        cache.fetch(compact)
+                    fresh[path] = Scoring(span, path, baseline.path if baseline else None, compact)
             for call in track(walks([*fresh.values()], loaded.streamed), label):
                 worker.score(call, keep_logits=not against)
                 for each in call if shared else []:  # at once, so that a run that is stopped loses only one call
-                    cache.keep(each.path)
+                    cache.keep(each.compact if each.compact and each.compact.exists() else each.path)
         scores = [Scores(path) for path in paths]
         if any(score.missing_rows for score in scores):
             raise ParityError("reference: logits(ids) did not give one row for each id")

@@ -84,8 +84,12 @@ class Runner:
     logits: Callable[..., Any] | None = None
     takes_segments: bool = False
     """Whether `logits` also takes `token_type_ids`."""
-    blocks: Callable[[list[int], int], Iterator[Any]] | None = None
+    chunks: Callable[[list[int], int], Iterator[Any]] | None = None
     """Like `logits`, but so many rows at a time, so that they are never all in memory."""
+    hidden_states: Callable[[], Array | None] | None = None
+    """After `logits`, what its head was given."""
+    head: Callable[[Array], Any] | None = None
+    """The logits for such hidden states."""
     generate: Callable[[list[list[int]], Sampling], list[Generation]] | None = None
     decide: Callable[[Sequence[Question]], list[tuple[Array, Array]]] | None = None
     """A decision model's stand-in for `logits`: for each question of a batch, those of its options and actions."""

@@ -21,7 +21,7 @@ from parity_lib.common.precision import Precision, precision_of_values
 from parity_lib.common.timing import stopwatch
 from parity_lib.core.evidence.inputs import Inputs
 from parity_lib.core.evidence.records import OwnTokens, SequenceOutput
-from parity_lib.core.evidence.scores import Scores, write_scores
+from parity_lib.core.evidence.scores import Scores, expand, write_compact, write_scores
 from parity_lib.core.evidence.trace import Question, ScoringRequest
 from parity_lib.core.generation import Generation, Sampling
 from parity_lib.core.plugins import engines
@@ -37,8 +37,10 @@ from parity_lib.workloads import Workload
 P = ParamSpec("P")
 R = TypeVar("R")
 
-BLOCK = 2**25
+CHUNK = 2**25
 """The logits that an engine is asked for at a time, where they are many."""
+WORTH_IT = 4
+"""Hidden states stand in for logits that are this many times as many."""
 CANARY_TOKENS = 8
 CANARY_QUESTIONS = 3
 NO_SEGMENTS = "The candidate takes no token_type_ids, so it ran without the segments that the reference had."
@@ -49,6 +51,8 @@ class Scoring(NamedTuple):
     path: Path
     against: Path | None = None
     """The reference's scores, to keep the errors from."""
+    compact: Path | None = None
+    """For the same scores with hidden states in place of logits. They are read if they are there, or else written."""
 
 
 @dataclass(frozen=True)
@@ -251,7 +255,7 @@ class Worker:
         )
 
     def score(self, scorings: Sequence[Scoring], keep_logits: bool) -> None:
-        jobs = [partial(self._score, *each, keep_logits) for each in scorings]
+        jobs = [partial(self._score, each, keep_logits) for each in scorings]
         with self.runner.around():
             if self.runner.together:
                 self.runner.together(jobs)
@@ -259,21 +263,33 @@ class Worker:
                 for job in jobs:
                     job()
 
-    def _score(self, span: ScoringRequest, path: Path, against: Path | None, keep_logits: bool) -> None:
-        blocks: Iterator[Array]
-        rows, runner = self._rows(span.ids), self.runner
-        if self.inputs.stride > 1 and runner.blocks and not span.segments:
-            blocks, missing = map(self._checked, runner.blocks(list(span.ids), BLOCK // self.inputs.vocab_size + 1)), 0
+    def _score(self, scoring: Scoring, keep_logits: bool) -> None:
+        chunks: Iterator[Array]
+        (span, path, against, compact), runner = scoring, self.runner
+        if compact and compact.exists():
+            if runner.head and expand(Scores(compact), self._through_the_head, path):
+                return
+            compact.unlink()
+        rows = self._rows(span.ids)
+        if self.inputs.stride > 1 and runner.chunks and not span.segments:
+            chunks, missing = map(self._checked, runner.chunks(list(span.ids), CHUNK // self.inputs.vocab_size + 1)), 0
         else:
             logits = self._decision(span) if span.batch else self._logits(span.ids, span.segments)
             missing = rows - len(logits)
-            blocks = iter([np.full((rows, logits.shape[1]), np.nan, np.float32) if missing else logits])
-        blocks = chain([next(blocks)], blocks)  # the routers have run once there is a first block
-        margins = self.runner.router_margins() if self.runner.router_margins else None
+            chunks = iter([np.full((rows, logits.shape[1]), np.nan, np.float32) if missing else logits])
+        chunks = chain([next(chunks)], chunks)  # the routers have run once there is a first chunk
+        margins = runner.router_margins() if runner.router_margins else None
         if margins is not None:  # the first kept row answers for the rows before it
             first = len(margins) - rows + span.start
             margins = np.append(margins[: first + 1].min(), margins[first + 1 :])
-        write_scores(path, blocks, rows, span, against, keep_logits, missing, margins)
+        write_scores(path, chunks, rows, span, against, keep_logits, missing, margins)
+        hidden = runner.hidden_states() if compact and runner.hidden_states and self.inputs.stride == 1 else None
+        if compact and hidden is not None and WORTH_IT * hidden.size < (rows - span.start) * self.inputs.vocab_size:
+            write_compact(Scores(path), hidden, compact)
+
+    def _through_the_head(self, hidden: Array) -> Array:
+        assert self.runner.head is not None
+        return self._checked(self.runner.head(hidden))
 
     def generate(self, cases: list[SequenceOutput], sampling: Sampling, paths: list[Path]) -> list[SequenceOutput]:
         """Fill in these items in one call. Where the engine shows the logits of each step, they go to `paths`."""

@@ -1,7 +1,7 @@
 """One path's result on one span, as a file: its trace, and its logits or its errors."""
 
 import hashlib
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import cached_property
@@ -23,7 +23,7 @@ class Scores:
     def __init__(self, path: Path) -> None:
         self.path = path
         with safe_open(path, "np") as file:
-            notes = file.metadata()
+            self.notes = notes = file.metadata()
         self.digest: str = notes["digest"]
         self.missing_rows, self.stride = int(notes["missing_rows"]), int(notes["stride"])
 
@@ -73,7 +73,7 @@ def _part(span: ScoringRequest, rows: range, kept: int) -> ScoringRequest:
 
 def write_scores(
     path: Path,
-    blocks: Iterable[Array],
+    chunks: Iterable[Array],
     rows: int,
     span: ScoringRequest,
     against: Path | None,
@@ -81,14 +81,14 @@ def write_scores(
     missing_rows: int = 0,
     router_margin: Array | None = None,
 ) -> None:
-    """`blocks` hold all the span's `rows` in turn. The digest and the count of NaNs cover those that are not kept."""
+    """`chunks` hold all the span's `rows` in turn. The digest and the count of NaNs cover those that are not kept."""
     digest, traces, gathered, seen, nonfinite = hashlib.sha256(), [], [], 0, 0
     whole = _whole(rows - span.start, span.stride)
     with ThreadPoolExecutor(1) as beside:  # the model's cores are idle now
-        for block in blocks:
-            hashed = beside.submit(digest.update, np.ascontiguousarray(block, "<f4").data)
-            before, kept = np.split(block, [max(span.start - seen, 0)])
-            seen += len(block)
+        for chunk in chunks:
+            hashed = beside.submit(digest.update, np.ascontiguousarray(chunk, "<f4").data)
+            before, kept = np.split(chunk, [max(span.start - seen, 0)])
+            seen += len(chunk)
             nonfinite += int(np.count_nonzero(~np.isfinite(before)))
             if len(kept):
                 places = range(seen - span.start - len(kept), seen - span.start)
@@ -104,3 +104,16 @@ def write_scores(
         arrays |= dict(_errors(Scores(against), logits, trace, span.stride))
     notes = {"digest": digest.hexdigest(), "missing_rows": missing_rows, "stride": span.stride}
     save_file(arrays, path, {name: str(value) for name, value in notes.items()})
+
+
+def write_compact(scores: Scores, hidden: Array, path: Path) -> None:
+    save_file(dict(scores.trace) | {"hidden": hidden}, path, scores.notes)
+
+
+def expand(compact: Scores, head: Callable[[Array], Array], path: Path) -> bool:
+    """Write the scores that it was made from, if the head gives their very logits again."""
+    logits, trace = head(compact._read("hidden")["hidden"]), compact.trace
+    if hashlib.sha256(np.ascontiguousarray(logits, "<f4").data).hexdigest() != compact.digest:
+        return False
+    save_file(dict(trace) | {"logits": logits[-len(trace.tail) :]}, path, compact.notes)
+    return True

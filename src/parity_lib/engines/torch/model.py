@@ -18,9 +18,9 @@ from parity_lib.common.precision import Precision, coarsest
 from parity_lib.core.generation import ORDER, Generation, Sampling
 from parity_lib.engines.torch import ATTENTIONS
 from parity_lib.engines.torch import weights as torch_weights
-from parity_lib.engines.torch.blocks import logit_blocks
 from parity_lib.engines.torch.eager_rows import in_rows
 from parity_lib.engines.torch.gguf import round_activations
+from parity_lib.engines.torch.head import Head, logit_chunks
 from parity_lib.engines.torch.replacement import Replacement, on_one_thread, unread_tensors
 from parity_lib.engines.torch.streaming import Stream
 from parity_lib.runtime.checkpoint import TORCH, Checkpoint
@@ -69,12 +69,15 @@ def load(request: Load) -> Runner:
     shift = POSITION_SHIFT if request.reordering == "shifted" and positions_are_relative(model) else 0
     runner = adopt(model, shift, keeps_cache=stream is None)
     if "compile" not in request.engine.options and "logits_to_keep" in inspect.signature(model.forward).parameters:
-        runner.blocks = partial(logit_blocks, model, runner.logits)
+        runner.chunks = partial(logit_chunks, model, runner.logits)
     runner.together = stream.together if stream else None
     if request.reordering == "shifted":
         runner.around = partial(in_rows, model)
     if not request.engine.options:
         runner.router_margins = _watch_routers(model)
+        if runner.logits and (last := model.get_output_embeddings()) is not None and request.dtype == "float32":
+            head = Head(last, runner.logits)
+            runner.head, runner.hidden_states = head, head.hidden_states
     return runner
 
 
