@@ -170,7 +170,7 @@ def test_an_honest_rescaling_inside_a_layer_does_not_hide_a_later_fault(explain)
 
     result = explain(Fault("both", both).candidate())
     assert "tensor model.layers.1.mlp.down_proj.weight differs in 1,024 of" in result.causes[0]
-    assert "layer 1, in model.layers.1.mlp.down_proj" in said(result) and layers_of(result) == [1]
+    assert "layer 1, in model.layers.1.mlp:" in said(result) and layers_of(result) == [1]
 
 
 def test_a_suspect_in_one_layer_of_an_encoder(explain, tmp_path):

@@ -1,11 +1,13 @@
 """Faults in attention."""
 
+from itertools import product
 from typing import Any
 
 import torch
 
 from parity_lib.faults.registry import Knob, suspect
 from parity_lib.faults.site import Attention, Site, some
+from parity_lib.runtime.weights.loaded import layer_pattern
 
 
 @suspect(
@@ -107,6 +109,28 @@ def window_ignored(site: Site) -> None:
 )
 def window_added(site: Site, size: int) -> None:
     _limit(site, _windowed(site, local=False), size)
+
+
+SLIDING, FULL = "sliding_attention", "full_attention"
+
+
+def _own_layer_types(site: Site) -> str:
+    kinds = getattr(site.config, "layer_types", None) or []
+    return layer_pattern(some(kinds if set(kinds) == {SLIDING, FULL} else [], "layers of two kinds"))
+
+
+@suspect(
+    "has the layer types {value} where the reference has {own}, with S for a sliding window and F for full attention",
+    knob=Knob(_own_layer_types, lambda own: (own[1:] + own[:1], own[::-1]), setting="layer_types", any_name=True),
+    layered=False,
+)
+def layer_types(site: Site, pattern: str) -> None:
+    kinds = [SLIDING if letter == "S" else FULL for letter in pattern]
+    site.set(site.config, "layer_types", kinds)
+    for layer, kind in zip(site.layers, kinds, strict=True):
+        for module, name in product(layer.modules(), ("attention_type", "layer_type")):
+            if getattr(module, name, None) in (SLIDING, FULL):
+                site.set(module, name, kind)
 
 
 @suspect("does not cap its attention scores, as the reference does")

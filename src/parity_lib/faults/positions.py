@@ -73,6 +73,35 @@ def rope_scaling_ignored(site: Site) -> None:
     _rebuild(site, None, rope_type="default")
 
 
+def _scaled(site: Site, kind: str | None = None) -> dict[str, Any]:
+    found = _parameters(site.rotaries[0].config)
+    scaled = (own for own in found if own["rope_type"] == kind or (kind is None and own.get("factor")))
+    return some(scaled, f"{kind or 'such'} scaling of its RoPE")[0]
+
+
+@suspect(
+    "has a RoPE scaling factor of {value} where the reference has {own}",
+    knob=Knob(lambda site: float(_scaled(site)["factor"]), lambda own: (own / 4, 8.0, 32.0), 1.1, "rope factor"),
+)
+def rope_factor(site: Site, factor: float) -> None:
+    _rebuild(site, False, factor=factor)
+
+
+@suspect("uses LongRoPE's long factors at every length, where the reference has the short ones up to its first context")
+def longrope_always_long(site: Site) -> None:
+    _rebuild(site, None, short_factor=_scaled(site, "longrope")["long_factor"])
+
+
+@suspect("keeps LongRoPE's short factors past its first context, where the reference switches to the long ones")
+def longrope_never_long(site: Site) -> None:
+    _rebuild(site, None, long_factor=_scaled(site, "longrope")["short_factor"])
+
+
+@suspect("differs from the reference in whether it rounds the ends of YaRN's ramp, which the setting truncate decides")
+def yarn_rope_truncation(site: Site) -> None:
+    _rebuild(site, None, truncate=not _scaled(site, "yarn").get("truncate", True))
+
+
 @suspect("applies no RoPE")
 def rope_missing(site: Site) -> None:
     change_positions(site, torch.zeros_like)

@@ -43,6 +43,8 @@ class Knob:
     """The name under which `runtime.weights.loaded` reads it from a candidate."""
     onset: bool = False
     """Whether the first position at which the fault shows is its value."""
+    any_name: bool = False
+    """Whether it takes any text as its value, and not only the usual ones."""
 
 
 @dataclass(frozen=True)
@@ -96,6 +98,14 @@ class Fault:
                 return True
         except NotApplicableError:
             return False
+
+    def takes(self, model: Any, value: Value) -> bool:
+        """Whether it applies, and can have this value."""
+        if self.knob is None or not self.applies(model):
+            return False
+        if isinstance(value, str):
+            return self.knob.any_name or value in self.values(model)
+        return value is not None and value > 0
 
     def candidate(self, value: Value = None, layer: int | None = None) -> Callable[[str, str], Any]:
         """A function to give as `candidate`: the stock model with this fault."""

@@ -106,11 +106,13 @@ def _adopt(thing: Any, name: str) -> Runner:
         method: getattr(thing, method) for method in ("logits", "generate") if callable(getattr(thing, method, None))
     }
     is_transformers = hasattr(thing, "can_generate")
+    if engine is not None and not is_transformers and "generate" in offered and _counts_its_tokens(offered["generate"]):
+        del offered["generate"]
     if engine is not None and "logits" not in offered and (is_transformers or not offered):
         return engine.adopt(thing)
     if not offered:
         raise ParityError(
-            f"{name} returned a {type(thing).__name__}; it must return a transformers model, an mlx-lm model, "
+            f"{name} returned a {type(thing).__name__}; it must return a torch or MLX module from ids to logits, "
             "or an object with logits(ids) or generate(prompts, sampling)"
         )
     held = [thing] if engine else _held_models(thing, offered.values())
@@ -127,6 +129,11 @@ def _adopt(thing: Any, name: str) -> Runner:
     runner.order = _order(thing, name)
     runner.draft_logits = getattr(thing, "draft_logits", None) or _likely_drafter(held)
     return runner
+
+
+def _counts_its_tokens(generate: Callable[..., Any]) -> bool:
+    """Such a `generate` is the module's own, as nanoGPT has it, and takes no `Sampling`."""
+    return "max_new_tokens" in inspect.signature(generate).parameters
 
 
 def _with_optional_segments(logits: Callable[..., Any]) -> Callable[..., Any]:
@@ -156,8 +163,8 @@ def _likely_drafter(held: list[Any]) -> Callable[[list[int]], Any] | None:
 
 def module_of(runner: Runner) -> Any:
     """The torch or MLX module that does a runner's work, if one can be seen."""
-    if runner.model is not None or runner.driven is not None:
-        return runner.driven if runner.model is None else runner.model
+    if known := [each for each in (runner.model, runner.driven, runner.module) if each is not None]:
+        return known[0]
     methods = [method for method in (runner.logits, runner.generate) if method is not None]
     owner = getattr(methods[0], "__self__", runner.store) if methods else None
     held = [owner] if _engine_of(owner) else _held_models(owner, methods)

@@ -59,6 +59,9 @@ def _against(
     for run in runs:
         measurement = Measurement(run, recording, reference, notes)
         for technique in live_techniques():
+            technique.before_scoring(measurement)
+        measurement.score()
+        for technique in live_techniques():
             technique.measure(measurement)
         measurement.decode_stock()
         comparisons.append(measurement.comparison)

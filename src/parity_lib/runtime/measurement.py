@@ -2,9 +2,10 @@
 
 from dataclasses import replace
 from itertools import accumulate, pairwise
+from typing import Any
 
 from parity_lib.common.precision import coarser
-from parity_lib.core.evidence.floor import noise_floor
+from parity_lib.core.evidence.floor import honest_paths
 from parity_lib.core.evidence.records import OfAPass, PassComparison, PassOutput, Recording, Run, WeightsSource
 from parity_lib.core.evidence.scores import Scores
 from parity_lib.core.evidence.trace import Errors, Trace, estimate
@@ -29,10 +30,17 @@ class Measurement:
             weights = replace(weights or reference.own_weights, rounds_activations=True)
         self.weights = weights
         """Those that the reference holds, if not its own."""
+        self.kept: dict[str, Any] = {}
+        """What a technique keeps from one of its hooks to the next."""
+
+    def score(self) -> None:
+        run, reference, weights = self.run, self.reference, self.weights
         spans = [output.spans(self.inputs) for output in run.passes]
         together = [span for each in spans for span in each]
         exact = reference.exact(together, weights)
         floors = reference.floor(together, weights, run.precision, exact)
+        errors = [Errors.join([scores.errors for scores in path]) for path in floors]
+        floors = [floors[index] for index in honest_paths(errors)]  # for all passes alike
         edges = pairwise([0, *accumulate(map(len, spans))])
         parts = {output.pass_id: slice(*edge) for output, edge in zip(run.passes, edges, strict=True)}
         self.exact = {pass_id: exact[part] for pass_id, part in parts.items()}
@@ -51,7 +59,7 @@ class Measurement:
             **{name: getattr(output, name) for name in OfAPass.model_fields},
             **output.slots,
             reference=Trace.join([scores.trace for scores in exact]),
-            floor=noise_floor([Errors.join([scores.errors for scores in path]) for path in floors]),
+            floor=Errors.largest([Errors.join([scores.errors for scores in path]) for path in floors]),
             stock_finite=all(scores.trace.usable.all() for scores in stock),
             candidate=output.trace,
             error=self._errors(output, exact),

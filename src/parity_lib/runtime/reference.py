@@ -1,8 +1,9 @@
 """The live reference: float32 scores, the stock path at the candidate's precision, and the floor between them."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import astuple, replace
+from dataclasses import astuple, dataclass, replace
+from typing import Any
 
 from parity_lib.common.errors import ParityError
 from parity_lib.common.fingerprints import fingerprint_code, fingerprint_value
@@ -24,9 +25,18 @@ from parity_lib.runtime.provenance import describe_side
 from parity_lib.runtime.runner import REORDERINGS, Load, WeightMismatch, Weights
 from parity_lib.runtime.sides import checkpoint_of
 from parity_lib.runtime.weights.sources import own_weights
-from parity_lib.runtime.worker import Loaded, Scoring, Worker
+from parity_lib.runtime.worker import Job, Loaded, Scoring, Worker
 
 Requests = tuple[PassSpec, list[SequenceOutput]]
+
+
+@dataclass(frozen=True)
+class Visit:
+    """Jobs for one load of the reference, and what takes their results."""
+
+    request: Load
+    jobs: Callable[[], Sequence[Job]]
+    keep: Callable[[list[Any]], None]
 
 
 class Reference:
@@ -47,6 +57,8 @@ class Reference:
             fingerprint_code("engines", "runtime", "core/evidence"),
         ]
         self.own_weights = own_weights(self.checkpoint)
+        self.waiting: list[Visit] = []
+        """They are made in this order: each while its model is next loaded to score, or else by `visit`."""
 
     def weight_mismatch(self, weights: Weights) -> WeightMismatch | None:
         request = memory.fitted(Load(TORCH, self.checkpoint, "float32", "cpu", weights=weights), self.settings)
@@ -92,6 +104,23 @@ class Reference:
                 else None
                 for spec, items in asked
             ]
+
+    def visit(self, visits: Sequence[Visit] = ()) -> None:
+        """Make these, after all that are waiting."""
+        self.waiting += visits
+        while self.waiting:
+            with self.open(request := self.waiting[0].request) as (worker, _):
+                self._walk(worker, request, [], keep_logits=False)
+
+    def _walk(self, worker: Worker, request: Load, scorings: list[Scoring], keep_logits: bool) -> None:
+        visits = []
+        while self.waiting and self.waiting[0].request == request:
+            visits.append(self.waiting.pop(0))
+        jobs = [visit.jobs() for visit in visits]
+        if scorings or visits:
+            found = iter(worker.score(scorings, keep_logits, [job for each in jobs for job in each]))
+            for visit, own in zip(visits, jobs, strict=True):
+                visit.keep([next(found) for _ in own])
 
     @contextmanager
     def open(self, request: Load, whole: bool = False) -> Iterator[tuple[Worker, Loaded]]:
@@ -147,9 +176,10 @@ class Reference:
                         cache.fetch(compact)
                     fresh[path] = Scoring(span, path, baseline.path if baseline else None, compact)
             for call in track(walks([*fresh.values()], loaded.streamed), label):
-                worker.score(call, keep_logits=not against)
+                self._walk(worker, request, call, keep_logits=not against)
                 for each in call if shared else []:  # at once, so that a run that is stopped loses only one call
                     cache.keep(each.compact if each.compact and each.compact.exists() else each.path)
+            self._walk(worker, request, [], keep_logits=False)
         scores = [Scores(path) for path in paths]
         if any(score.missing_rows for score in scores):
             raise ParityError("reference: logits(ids) did not give one row for each id")

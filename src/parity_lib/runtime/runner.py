@@ -105,6 +105,8 @@ class Runner:
     """The calls so far of each kernel. An engine that offers this promises a fast path, and must show calls."""
     model: Any = None
     """The torch module, where there is one."""
+    module: Any = None
+    """That of any other library."""
     driven: Any = None
     """The transformers or mlx-lm model, where `generate` is that library's decoding and not the user's own."""
     framework: str = ""

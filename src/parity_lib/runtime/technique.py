@@ -50,6 +50,9 @@ class LiveTechnique(Technique):
     def finish(self, candidate: Candidate) -> None:
         """After the passes at one precision, while the model is still loaded."""
 
+    def before_scoring(self, measurement: Measurement) -> None:
+        """At one precision. Visits that it adds to the reference's are made while the cases are scored."""
+
     def measure(self, measurement: Measurement) -> None:
         """At one precision, while the reference's whole logits are at hand."""
 

@@ -35,6 +35,10 @@ class Stored:
     unpack: Callable[[], NDArray[np.float32]] | None = None
     """For a quantized tensor that can be read on its own."""
 
+    @classmethod
+    def of(cls, values: NDArray[np.float32]) -> "Stored":
+        return cls("float32", values.shape, lambda: values.reshape(-1).view(np.uint8))
+
     @property
     def size(self) -> int:
         return math.prod(self.shape)

@@ -36,6 +36,7 @@ from parity_lib.workloads import Workload
 
 P = ParamSpec("P")
 R = TypeVar("R")
+Job = Callable[[Runner], Any]
 
 CHUNK = 2**25
 """The logits that an engine is asked for at a time, where they are many."""
@@ -254,14 +255,22 @@ class Worker:
             stop_ids=tokens.stop_ids(checkpoint, tokenizer) if checkpoint and self.inputs.task == "causal" else None,
         )
 
-    def score(self, scorings: Sequence[Scoring], keep_logits: bool) -> None:
+    def score(self, scorings: Sequence[Scoring], keep_logits: bool, beside: Sequence[Job] = ()) -> list[Any]:
+        """Returns what the jobs `beside` return. In a streamed model they walk through the layers with the cases."""
+        found: dict[int, Any] = {}
+
+        def keep(index: int) -> None:
+            found[index] = beside[index](self.runner)
+
         jobs = [partial(self._score, each, keep_logits) for each in scorings]
+        jobs += [partial(keep, index) for index in range(len(beside))]
         with self.runner.around():
             if self.runner.together:
                 self.runner.together(jobs)
             else:
                 for job in jobs:
                     job()
+        return [found[index] for index in range(len(beside))]
 
     def _score(self, scoring: Scoring, keep_logits: bool) -> None:
         chunks: Iterator[Array]

@@ -7,6 +7,8 @@ from parity_lib.common.wording import figure
 from parity_lib.core.checks.analysis import Analysis
 from parity_lib.core.verdicts import Check, is_pass, worst
 
+BLOCKS_WOULD_SHOW = ", unless a block shows it"
+
 
 def settle_precision(analyses: list[Analysis]) -> tuple[list[Analysis], Check | None]:
     """The comparisons that count, and an objection if the candidate is not running in what was asked for."""
@@ -56,7 +58,7 @@ def precision_notes(analyses: list[Analysis]) -> list[str]:
     if (hidden := _could_hide(analyses)) is not None:
         notes.append(
             f"The candidate's logic was not checked in float32. A fault that adds less than {figure(hidden)} nats of "
-            f"mean KL could hide under {first.precision} rounding."
+            f"mean KL could hide under {first.precision} rounding{BLOCKS_WOULD_SHOW if _vouched_for(first) else ''}."
         )
     return notes
 
@@ -66,13 +68,17 @@ def check_floor(analyses: list[Analysis], checks: list[Check]) -> list[Check]:
     hidden = _could_hide(analyses)
     if hidden is None or hidden <= analyses[0].thresholds.most_hidden_kl:
         return []
-    if worst(check.verdict for check in checks) == "identical":
+    if worst(check.verdict for check in checks) == "identical" or _vouched_for(analyses[0]):
         return []
     reason = (
         f"{analyses[0].precision} costs the stock path itself so much that a gross fault, of {figure(hidden)} nats of "
         "mean KL, could hide under it; let the same code run in float32 too, or use a finer dtype"
     )
     return [Check("rounding floor", "inconclusive", reason)]
+
+
+def _vouched_for(analysis: Analysis) -> bool:
+    return analysis.precision in analysis.reading.logic_checked
 
 
 def _could_hide(analyses: list[Analysis]) -> float | None:

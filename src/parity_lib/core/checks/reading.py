@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 import pandas as pd
 
 from parity_lib.common.arrays import Array
+from parity_lib.common.precision import Precision
 from parity_lib.core.evidence.records import PassComparison
 from parity_lib.core.passes import PassId
 from parity_lib.core.verdicts import Check
@@ -23,6 +24,8 @@ class Reading:
     """What an `identical` candidate equals, if not the reference."""
     another_path_ran: bool = False
     """Whether something besides the outputs shows that it is not the stock path."""
+    logic_checked: set[Precision] = field(default_factory=set)
+    """The precisions at which a check vouches for the logic, however high the floor of the logits is."""
     logprob_error: float = 0.0
     """What the way in which it computes and writes a log-probability may add."""
     excuse: Callable[[PassComparison, pd.DataFrame], Array] | None = None

@@ -16,12 +16,12 @@ def rounding_error(size: Size, precision: Precision) -> Size:
     return EPSILON[precision] * size / 4
 
 
-def is_honest(squared_error: float, first: float) -> bool:
+def honest_paths(paths: Sequence[Errors]) -> list[int]:
     """A reordering whose error is far above the first path's changes more than this model's rounding."""
-    return squared_error <= Thresholds().widest_reordering ** 2 * first
+    most = Thresholds().widest_reordering ** 2 * paths[0].bands.mean()
+    return [index for index, each in enumerate(paths) if not index or each.bands.mean() <= most]
 
 
 def noise_floor(paths: Sequence[Errors]) -> Errors:
     """At each position, the largest error among the honest paths: the stock one, or float64 and its reorderings."""
-    first, *others = paths
-    return Errors.largest([first, *(each for each in others if is_honest(each.bands.mean(), first.bands.mean()))])
+    return Errors.largest([paths[index] for index in honest_paths(paths)])

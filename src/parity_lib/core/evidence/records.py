@@ -144,6 +144,8 @@ class Run(AtADtype):
     quantized: bool = False
     not_run: list[str] = []
     """In a float32 rerun, the functions that only the 16-bit run called."""
+    _kept: dict[str, Any] = PrivateAttr(default_factory=dict)
+    """While the run is fresh, what each technique has put by for its measurement."""
 
     def find(self, pass_id: PassId) -> PassOutput | None:
         return next((output for output in self.passes if output.pass_id == pass_id), None)

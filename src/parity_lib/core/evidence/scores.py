@@ -106,6 +106,11 @@ def write_scores(
     save_file(arrays, path, {name: str(value) for name, value in notes.items()})
 
 
+def digest_of(logits: Array) -> str:
+    """As `write_scores` takes it."""
+    return hashlib.sha256(np.ascontiguousarray(logits, "<f4").data).hexdigest()
+
+
 def write_compact(scores: Scores, hidden: Array, path: Path) -> None:
     save_file(dict(scores.trace) | {"hidden": hidden}, path, scores.notes)
 
@@ -113,7 +118,7 @@ def write_compact(scores: Scores, hidden: Array, path: Path) -> None:
 def expand(compact: Scores, head: Callable[[Array], Array], path: Path) -> bool:
     """Write the scores that it was made from, if the head gives their very logits again."""
     logits, trace = head(compact._read("hidden")["hidden"]), compact.trace
-    if hashlib.sha256(np.ascontiguousarray(logits, "<f4").data).hexdigest() != compact.digest:
+    if digest_of(logits) != compact.digest:
         return False
     save_file(dict(trace) | {"logits": logits[-len(trace.tail) :]}, path, compact.notes)
     return True

@@ -1,6 +1,7 @@
 """mlx-lm models: on a CPU under Linux, and on Metal on a Mac."""
 
 import contextlib
+import inspect
 import io
 import sys
 from collections.abc import Callable, Iterator, Sequence
@@ -118,7 +119,7 @@ def _quantize(model: Any, config: dict[str, Any], bits: int, name: str) -> None:
 
 
 def adopt(model: Any) -> Runner:
-    """Drive an mlx-lm model through its forward pass and through mlx-lm's two decoding loops."""
+    """Drive an mlx-lm model through its forward pass and through mlx-lm's two decoding loops, if it takes a cache."""
 
     def logits(ids: list[int]) -> Any:
         output = model(mx.array([ids]))
@@ -127,8 +128,10 @@ def adopt(model: Any) -> Runner:
 
     runner = describe(model)
     runner.logits = logits
-    runner.generate = lambda prompts, sampling: generate(model, prompts, sampling)
-    runner.driven, runner.framework, runner.order = model, "mlx", ORDER
+    parameters = inspect.signature(type(model).__call__).parameters.values()
+    if any(each.name == "cache" or each.kind == each.VAR_KEYWORD for each in parameters):
+        runner.generate = lambda prompts, sampling: generate(model, prompts, sampling)
+        runner.driven, runner.framework, runner.order = model, "mlx", ORDER
     return runner
 
 
@@ -136,6 +139,7 @@ def describe(model: Any) -> Runner:
     """What can be read from the parameters of any MLX module."""
     dtypes = {str(array.dtype).rpartition(".")[2] for _, array in tree_flatten(model.parameters())}
     return Runner(
+        module=model,
         weights=lambda _shapes: _one_by_one(_dequantized(model)),
         weights_for_the_reference=partial(_for_the_reference, model),
         synchronize=mx.synchronize,

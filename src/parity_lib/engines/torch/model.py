@@ -227,9 +227,9 @@ def _watch_routers(model: Any) -> Any:
 
 
 def adopt(model: Any, position_shift: int = 0, keeps_cache: bool = True) -> Runner:
-    """Drive a transformers model through its own `forward` and `generate`."""
+    """Drive a transformers model through its own `forward` and `generate`, or any module from ids to logits."""
     runner = describe(model)
-    device = _device(model)
+    device, by_name = _device(model), hasattr(model, "can_generate") or _takes(model, "input_ids", "attention_mask")
 
     @torch.no_grad()
     def logits(ids: list[int], token_type_ids: list[int] | None = None, **extra: Any) -> Any:
@@ -241,16 +241,31 @@ def adopt(model: Any, position_shift: int = 0, keeps_cache: bool = True) -> Runn
         # Some models take another path for one token with a cache, and such a cache costs nothing.
         if not keeps_cache and len(ids) > 1 and getattr(model.config.get_text_config(), "use_cache", False):
             extra["use_cache"] = False
-        output = model(input_ids=tokens, attention_mask=torch.ones_like(tokens), **extra)
-        return output.logits if hasattr(output, "logits") else output[0]
+        output = (
+            model(input_ids=tokens, attention_mask=torch.ones_like(tokens), **extra)
+            if by_name
+            else model(tokens, **extra)
+        )
+        return output.logits if hasattr(output, "logits") else output if torch.is_tensor(output) else output[0]
 
-    runner.logits, runner.takes_segments = logits, takes_segments(model.forward)
-    if hasattr(model, "generate") and model.can_generate():
+    runner.logits, runner.takes_segments = (
+        logits,
+        takes_segments(model.forward) and (by_name or not hasattr(model, "_orig_mod")),
+    )
+    if hasattr(model, "can_generate") and model.can_generate():
         runner.generate = lambda prompts, sampling: generate(model, prompts, sampling)
         runner.driven, runner.framework = model, "torch"
         if hasattr(model, "_orig_mod"):
             runner.notes = (UNCOMPILED_DECODING,)
     return runner
+
+
+def _takes(model: Any, *names: str) -> bool:
+    try:
+        inspect.signature(getattr(model, "_orig_mod", model).forward).bind(**dict.fromkeys(names))
+    except TypeError:
+        return False
+    return True
 
 
 def describe(model: Any) -> Runner:

@@ -2,23 +2,25 @@
 
 import dataclasses
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from safetensors.numpy import save_file
+from safetensors.numpy import load_file, save_file
 
 from parity_lib.common.arrays import Array, to_float32
-from parity_lib.common.precision import EPSILON
+from parity_lib.common.precision import EPSILON, Precision
 from parity_lib.runtime.checkpoint import Checkpoint
 from parity_lib.runtime.function import module_of
 from parity_lib.runtime.roles import WRAPPERS, role_of
 from parity_lib.runtime.runner import Runner
-from parity_lib.runtime.tensor_files import Stored, read_tensors
+from parity_lib.runtime.tensor_files import Stored, read_tensors, rounded
 from parity_lib.runtime.weights.diffs import FEW, TensorDiff, Value
 from parity_lib.runtime.weights.values import compare_values
 
+MOST_BYTES, CHUNK = 2**31, 2**18
 SUSPICIOUS = ("shifted", "scaled", "changed", "missing")
 IDLE = re.compile(
     r"^_|dtype|version|token_id|drop|cache|^output_|^return_|^init|label|^quantization|^architectures|^model_type"
@@ -30,6 +32,7 @@ ALIASES = {
     r"rope_parameters\.sliding_attention\.rope_theta|local_rope_theta|rope_local_base_freq": "local rope_theta",
     r"rope_(parameters|scaling)\.(rope_)?type": "rope_type",
     r"rope_(parameters|scaling)\.factor": "rope factor",
+    r"rope_(parameters|scaling)\.truncate": "rope truncate",
     r"(rms_|layer_)?norm_eps(ilon)?": "norm epsilon",
     r"hidden_act(ivation)?|activation_function": "activation",
 }
@@ -55,8 +58,15 @@ def _flat(values: dict[Any, Any], prefix: str = "") -> Iterator[tuple[str, Value
     for name, value in values.items():
         if isinstance(value, dict):
             yield from _flat(value, f"{prefix}{name}.")
+        elif name == "layer_types" and value:
+            yield name, layer_pattern(value)
         elif isinstance(value, int | float | str) or (value is None and name == "sliding_window"):
             yield f"{prefix}{name}", str(value) if isinstance(value, bool) else value
+
+
+def layer_pattern(kinds: list[str]) -> str:
+    """A letter for each layer, such as SSF for two that slide and a full one."""
+    return "".join(str(kind)[:1].upper() for kind in kinds)
 
 
 def _alias(name: str) -> str:
@@ -64,35 +74,57 @@ def _alias(name: str) -> str:
 
 
 def changed_tensors(runner: Runner, source: Checkpoint, folder: Path) -> list[TensorDiff]:
-    """Its tensors that are not the checkpoint's of the same name. Each is written to the folder, under that name."""
+    """Its tensors that are not the checkpoint's of the same name. The first are written to the folder, by that name."""
     if runner.weights is None:
         return []
     stored = read_tensors(source.folder)
     names = {bare(name): name for name in stored}
-    found = []
+    found, room = [], MOST_BYTES
     for own_name, tensor in runner.weights({name: list(each.shape) for name, each in stored.items()}):
         name = names.pop(bare(own_name), None)
         if name is None or not stored[name].readable or tuple(tensor.shape) != stored[name].shape:
             continue
         if (runner.quantized and len(tensor.shape) > 1) or role_of(name, source.config) != "text":
             continue
-        values = to_float32(tensor)
-        if fate := _fate(stored[name], values, runner):
-            save_file({"value": values}, folder / f"{bare(name)}.safetensors")
-            formats = (stored[name].format, runner.precision)
-            found.append(TensorDiff(name=name, size=values.size, dimensions=values.ndim, formats=formats, **fate))
+        if _is_cast(stored[name], tensor):
+            continue
+        if diff := tensor_diff(name, stored[name], values := to_float32(tensor), runner.precision):
+            found.append(diff)
+            if (room := room - values.nbytes) > 0:
+                save_file({"value": values}, folder / f"{bare(name)}.safetensors")
     return found
+
+
+def take_tensors(model: Any, folder: Path, names: Collection[str], stack: ExitStack) -> int:
+    """Put those that were written in a torch model, until the stack closes. In place, so that tied ones stay tied."""
+    wanted, taken = set(map(bare, names)), 0
+    for name, parameter in model.named_parameters(remove_duplicate=False):
+        if bare(name) in wanted and (path := folder / f"{bare(name)}.safetensors").exists():
+            stack.callback(setattr, parameter, "data", parameter.data)
+            parameter.data, taken = parameter.new_tensor(load_file(path)["value"]), taken + 1
+    return taken
+
+
+def _is_cast(stored: Stored, tensor: Any) -> bool:
+    """The usual case, found with no copy of the whole tensor."""
+    flat, dtype = tensor.reshape(-1), str(tensor.dtype).rpartition(".")[2]
+    live = (to_float32(flat[start : start + CHUNK]) for start in range(0, stored.size, CHUNK))
+    own = stored.chunks(CHUNK) if dtype == stored.format else (rounded(each, dtype) for each in stored.chunks(CHUNK))
+    return all(map(np.array_equal, own, live))
 
 
 def bare(name: str) -> str:
     return WRAPPERS.sub("", name.replace("_orig_mod.", ""))
 
 
-def _fate(stored: Stored, values: Array, runner: Runner) -> dict[str, Any] | None:
-    live = Stored("float32", values.shape, lambda: values.reshape(-1).view(np.uint8))
-    if all(map(np.array_equal, stored.chunks(), live.chunks())):
-        return None
-    fate = compare_values(stored, live)
+def tensor_diff(name: str, stored: Stored, values: Array, precision: Precision | None) -> TensorDiff | None:
+    """None where rounding explains the values."""
+    found = compare_values(stored, Stored.of(values))
     # A matrix that had to be probed comes back with the rounding of its layer in most of its values.
-    slight = fate.get("distance", 1) < 4 * EPSILON[runner.precision or "float32"] and fate.get("amount", 1) >= FEW
-    return fate if fate["fate"] in SUSPICIOUS and not slight else None
+    slight = (
+        found.get("distance", 1) < EPSILON[precision or "float32"] / 2 + 4 * EPSILON["float32"]
+        and found.get("amount", 1) >= FEW
+    )
+    if found["fate"] not in SUSPICIOUS or slight:
+        return None
+    return TensorDiff(name=name, size=values.size, dimensions=values.ndim, formats=(stored.format, precision), **found)

@@ -13,6 +13,7 @@ from parity_lib.core.generation import shared_length
 from parity_lib.core.passes import ALONE, FORWARD
 from parity_lib.core.verdicts import Check, Verdict, is_pass, worst
 from parity_lib.runtime.weights.diffs import Value
+from parity_lib.techniques.blocks.checks import constant_claim, measured_on
 from parity_lib.techniques.diagnosis.evidence import (
     DIAGNOSIS,
     TENSORS,
@@ -23,19 +24,24 @@ from parity_lib.techniques.diagnosis.evidence import (
     SuspectTrial,
     detection_of,
 )
-from parity_lib.techniques.diagnosis.failures import Failure, failure_in, first_failure
+from parity_lib.techniques.diagnosis.failures import Failure, failure_in, failure_of_blocks, first_failure
 from parity_lib.techniques.diagnosis.parameters import DiagnosisThresholds
-from parity_lib.techniques.diagnosis.signatures import certain, detected, fit, left_overall, named
+from parity_lib.techniques.diagnosis.signatures import ALIKE, certain, detected, fit, left_overall, named
 from parity_lib.techniques.diagnosis.stages import failing_stages, first_activation, stage_name, stage_ratios
 from parity_lib.techniques.prefix_cache.evidence import WARM
 
 SIGNATURES = "signatures"
 MOST_LISTED = 3
-ALIKE = 1.02
-"""Two suspects cannot be told apart if the squared errors that they leave are within this factor."""
 CLEAR = 4
 """A signature this many times the least that counts would hardly have been missed."""
 NOT_FINITE = 1e12
+ACCOUNTED_FOR_BY = {
+    "norm epsilon": "epsilon",
+    "activation": "activation",
+    "RoPE frequency": "rope",
+    "input scale": "embedding",
+}
+"""For each kind of measured constant, a word in the names of the suspects that change it."""
 
 
 def check_signatures(evidence: Evidence, analyses: list[Analysis], passing: Verdict) -> list[Check]:
@@ -71,7 +77,7 @@ def diagnosis_notes(evidence: Evidence) -> list[str]:
 def failure_of(evidence: Evidence, analyses: list[Analysis], checks: list[Check]) -> Failure | None:
     """The pass to explain: one that is `different`, or else the one whose error holds a signature."""
     lineup = detection_of(evidence)
-    if (failure := first_failure(analyses, checks)) or not (
+    if (failure := first_failure(analyses, checks) or failure_of_blocks(analyses, checks)) or not (
         lineup and detected(lineup, DiagnosisThresholds.of(evidence.thresholds))
     ):
         return failure
@@ -92,10 +98,12 @@ def causes(evidence: Evidence, analyses: list[Analysis], checks: list[Check]) ->
     seen = [*_only_in(failure), *_settings(diagnosis)]
     if diagnosis.tensors and not any(change.suspect == TENSORS for trial in trials[:1] for change in trial.changes):
         seen.append(f"{_tensors(diagnosis)}.")
-    if lineup and trials and not certain(diagnosis, trials[0]):
-        found += [*located, *seen, _resembles(lineup, trials[0])]
+    if lineup and trials and certain(diagnosis, trials[0]):
+        found += [*_named(diagnosis, lineup, trials, thresholds), *_constants(diagnosis, trials[0]), *seen, *located]
+    elif diagnosis.constants:
+        found += [*_constants(diagnosis, None), *seen, *located]
     elif lineup and trials:
-        found += [*_named(diagnosis, lineup, trials, thresholds), *seen, *located]
+        found += [*located, *seen, _resembles(lineup, trials[0])]
     else:
         found += [*located, *seen, _unknown(diagnosis)]
     return [*found, _shortest(failure)]
@@ -180,6 +188,15 @@ def _named(
         yield f"What remains is {figure(left)} times the floor, so a smaller fault may lie under this one."
 
 
+def _constants(diagnosis: Diagnosis, trial: SuspectTrial | None) -> Iterator[str]:
+    """Those of a kind that the named suspects do not account for."""
+    suspects = " ".join(change.suspect for change in trial.changes) if trial else ""
+    for kind in dict.fromkeys(each.kind for each in diagnosis.constants):
+        alike = [each for each in diagnosis.constants if each.kind == kind]
+        if ACCOUNTED_FOR_BY[kind] not in suspects:
+            yield f"The candidate {constant_claim(alike[0])}, {measured_on(alike)}."
+
+
 def _resembles(lineup: Lineup, trial: SuspectTrial) -> str:
     found = fit(lineup, trial)
     return (
@@ -233,6 +250,7 @@ def _location(location: Location, thresholds: DiagnosisThresholds) -> str:
         place += f", in {around} before {name}" if hook.entering and around else f", in {hook.module}"
     size = "is not finite" if ratios[first] > NOT_FINITE else f"is {figure(ratios[first])} times its floor"
     others = np.delete(ratios, first) > thresholds.ratio[location.precision]
+    others &= location.failing is None or len(stages) > 1
     rest = "Nothing else comes near it"
     if len(stages) > 1:
         layers = sum(0 < stage <= location.layers for stage in stages)
@@ -259,6 +277,9 @@ def _shortest(failure: Failure) -> str:
     case, analysis = failure.case, failure.analysis
     length = count(len(failure.item.span(analysis.evidence.inputs).ids), "token")
     where = f"{analysis.names[failure.pass_.pass_id]}, {analysis.precision}"
+    if not failure.of_outputs:
+        shown = f' Case "{case}" ({length}; {where}) shows the difference inside the model.' if failure.proven else ""
+        return f"On these cases its outputs stay under their limit.{shown}"
     if not failure.proven:
         return f'No case fails alone. The furthest above its floor is "{case}" ({length}; {where}).'
     at = f", first at position {failure.position}" if analysis.evidence.inputs.task in ("causal", "masked") else ""

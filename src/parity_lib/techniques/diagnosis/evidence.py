@@ -7,9 +7,12 @@ from parity_lib.common.precision import Precision
 from parity_lib.core.evidence.records import Evidence
 from parity_lib.core.slots import Slot, stored_under
 from parity_lib.runtime.weights.diffs import TensorDiff, Value
+from parity_lib.techniques.blocks.evidence import Constant
 
 TENSORS = "its own tensors"
-"""In place of a suspect's name: the reference was given those of the candidate's tensors that differ."""
+"""In place of a suspect's name: the reference was given those of the candidate's tensors that differ.
+
+The change's value may say in which way."""
 
 
 class Change(BaseModel):
@@ -92,6 +95,8 @@ class Location(BaseModel):
     """The layers that the candidate was not seen to run."""
     trimmed: float = 0.0
     """The share of the positions at which rounding may have changed a router's choice."""
+    failing: list[int] | None = None
+    """The stages with a block that stands out. Where this is not stated, their ratios say so."""
     hooks: list[Activation] = stored_under("taps", default=[])
     """Those over the limit, in the order in which they ran."""
 
@@ -105,6 +110,7 @@ class Diagnosis(BaseModel):
     """The reference's and the candidate's, for each loaded setting in which they differ."""
     tensors: list[TensorDiff] = []
     """Those that differ by more than rounding or quantization."""
+    constants: list[Constant] = []
     location: Location | None = None
     screening: Lineup | None = None
     """Each suspect at its best value, on the few positions that show the fault most cheaply."""

@@ -11,6 +11,9 @@ from parity_lib.core.checks.ratios import defects_at, not_finite, times_the_floo
 from parity_lib.core.evidence.records import PassComparison, SequenceOutput
 from parity_lib.core.generation import shared_length
 from parity_lib.core.verdicts import Check
+from parity_lib.techniques.blocks.checks import CHECKS, Judged
+from parity_lib.techniques.blocks.evidence import BLOCKS
+from parity_lib.techniques.blocks.slices import standing_out
 
 
 @dataclass(frozen=True)
@@ -23,6 +26,8 @@ class Failure:
     """Those that fail, the shortest first."""
     proven: bool
     """Whether each fails alone. If not, they are the ones furthest above their floor."""
+    of_outputs: bool = True
+    """False where the outputs pass, and only the blocks show it."""
 
     @property
     def item(self) -> SequenceOutput:
@@ -63,6 +68,22 @@ def first_failure(analyses: list[Analysis], checks: list[Check]) -> Failure | No
         for pass_ in analysis.comparison.passes:
             if pass_.spec.locates and (pass_.pass_id, analysis.precision) in different:
                 return failure_in(analysis, pass_)
+    return None
+
+
+def failure_of_blocks(analyses: list[Analysis], checks: list[Check]) -> Failure | None:
+    """In the sequence that shows the first of them best."""
+    different = {check.precision for check in checks if check.id in CHECKS and check.verdict == "different"}
+    for analysis in sorted(analyses, key=lambda each: each.precision != "float32"):
+        if analysis.precision in different and (blocks := BLOCKS.of(analysis.comparison)):
+            failing, cases = (
+                Judged(analysis.evidence, analysis.comparison, blocks).failing,
+                analysis.evidence.inputs.cases,
+            )
+            watched = blocks.sequences[standing_out(failing)[0].sequence if failing else 0]
+            if pass_ := analysis.comparison.find(watched.pass_id):
+                items = [index for index, item in enumerate(pass_.items) if cases[item.case].id == watched.case]
+                return Failure(analysis, pass_, items or [0], bool(items), of_outputs=False)
     return None
 
 

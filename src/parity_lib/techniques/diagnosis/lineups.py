@@ -12,9 +12,8 @@ from parity_lib.techniques.diagnosis.evidence import TENSORS, Change, Diagnosis,
 from parity_lib.techniques.diagnosis.failures import Failure
 from parity_lib.techniques.diagnosis.parameters import DiagnosisThresholds
 from parity_lib.techniques.diagnosis.probes import CALL_TOKENS, Passage, Probe, SuspectRunner
-from parity_lib.techniques.diagnosis.search import Search, fit_value, smallest_step, too_loud
-from parity_lib.techniques.diagnosis.signatures import detected, reproduces
-from parity_lib.techniques.diagnosis.suspects import Suspect
+from parity_lib.techniques.diagnosis.search import Search, close, refit, smallest_step, too_loud
+from parity_lib.techniques.diagnosis.signatures import detected
 
 DETECTOR_TOKENS = 1000
 NARROW_TOKENS, WIDE_TOKENS = 320, 480
@@ -24,7 +23,6 @@ ENOUGH_ROWS = {True: 24, False: 64}
 """The failing positions that screening needs, in float32 and in 16 bits."""
 LONG = 128
 CONFIRMED = 3
-REFITS = 4
 NEARLY = 2.0
 """On the few positions of screening, a trial may miss by this factor and still go on to be confirmed."""
 
@@ -80,7 +78,7 @@ def by_strength(failure: Failure) -> list[tuple[int, float]]:
 
 
 class Inquiry:
-    """Screens every suspect on a few failing cases, and confirms the best on more."""
+    """From the outputs alone. It screens every suspect on a few failing cases, and confirms the best on more."""
 
     def __init__(
         self,
@@ -112,16 +110,14 @@ class Inquiry:
         hints = {name: theirs for name, (_, theirs) in diagnosis.settings.items()}
         allowance *= 2 if found else 1  # the signatures that were found count as spent, and cost nothing again
         onset = failure.onset(narrow[0].item)
-        self.search = Search(self.narrow, quiet, hints, onset, allowance, lambda trial: self._close([trial]))
-        self.suspects: dict[tuple[str, int | None], Suspect] = {}
+        self.search = Search(
+            self.narrow, quiet, hints, onset, allowance, DiagnosisThresholds.of(self.analysis.thresholds)
+        )
+        self.suspects = {each.change.suspect: each for each in suspect_runner.suspects()}
 
     @cached_property
     def wide(self) -> Probe:
         return self._probe(self.widened)
-
-    @property
-    def _error(self) -> float:
-        return float(np.square(self.narrow.error).sum())
 
     def _telling(self, failure: Failure, passages: dict[int, Passage], allowance: int) -> list[Passage]:
         """As few failing cases as hold enough failing positions."""
@@ -133,72 +129,31 @@ class Inquiry:
     def _probe(self, passages: Sequence[Passage]) -> Probe:
         return Probe(self.suspect_runner, passages, self.analysis.precision, self.analysis.limit)
 
-    def _close(self, trials: Iterable[SuspectTrial], slack: float = 1.0) -> list[SuspectTrial]:
-        lineup = self.narrow.lineup([])
-        close = [
-            trial
-            for trial in trials
-            if reproduces(lineup, trial, DiagnosisThresholds.of(self.analysis.thresholds), slack)
-        ]
-        return sorted(close, key=lambda trial: trial.left.sum())
-
-    def run(self, layer: int | None, with_tensors: bool) -> tuple[Lineup, Lineup | None]:
-        """The screening and the confirmation. `layer` is the only one that leaves its floor, if there is such a one."""
-        trials = [self.narrow.trial([Change(suspect=TENSORS)])] if with_tensors else []
-        if not self._close(trials):
-            trials += self._screen(layer)
-        # Two faults at once, as when a loader drops a whole block of settings. 16 bits are too coarse for that search.
-        halved = [trial for trial in trials if trial.left.sum() < self._error / 2]
-        if self.exact and halved and not self._close(trials):
-            trials += self._second(min(halved, key=lambda trial: trial.left.sum()), layer)
-        confirmed = [self._confirm(trial) for trial in self._close(trials, NEARLY)[:CONFIRMED]]
+    def run(self, tensors: Sequence[str]) -> tuple[Lineup, Lineup | None]:
+        """The screening and the confirmation. `tensors` are the ways in which some of the candidate's differ."""
+        narrow, thresholds = self.narrow, self.search.thresholds
+        listed = [each for each in self.suspects.values() if each.change.suspect in self.leads or not self.leads]
+        listed.sort(key=lambda each: each.setting not in self.search.hints)
+        trials = [narrow.trial([Change(suspect=TENSORS, value=kind)]) for kind in tensors]
+        if not close(narrow, trials, thresholds):
+            trials += self.search.round(listed)
+        # In 16 bits the logits are too coarse for a search for two faults.
+        halved = [trial for trial in trials if trial.left.sum() < np.square(narrow.error).sum() / 2]
+        if self.exact and halved and not close(narrow, trials, thresholds):
+            trials += self.search.second(min(halved, key=lambda trial: trial.left.sum()), listed, self.suspects)
+        confirmed = [self._confirm(trial) for trial in close(narrow, trials, thresholds, NEARLY)[:CONFIRMED]]
         if self.search.untried and not confirmed:
             self.diagnosis.notes.append(
                 f"The search for a cause left out {len(self.search.untried)} of the suspects, which would have cost "
                 "too much on cases this long."
             )
-        return self.narrow.lineup(trials), self.wide.lineup(confirmed) if confirmed else None
-
-    def _listed(self, layer: int | None) -> list[Suspect]:
-        """Those that a loaded setting points to come first."""
-        suspects = [
-            each for each in self.suspect_runner.suspects(layer) if each.change.suspect in self.leads or not self.leads
-        ]
-        self.suspects |= {(each.change.suspect, layer): each for each in suspects}
-        return sorted(suspects, key=lambda each: each.setting not in self.search.hints)
-
-    def _screen(self, layer: int | None) -> list[SuspectTrial]:
-        trials = self.search.round(self._listed(layer))
-        if layer is None:
-            return trials
-        # A fault of every layer may stand out in one, as a norm's epsilon does where the values are smallest.
-        closest = sorted(trials, key=lambda trial: trial.left.sum())[:2]
-        best = {trial.changes[0].suspect for trial in closest if trial.left.sum() < 0.9 * self._error} | self.leads
-        return trials + self.search.round([each for each in self._listed(None) if each.change.suspect in best])
-
-    def _second(self, first: SuspectTrial, layer: int | None) -> list[SuspectTrial]:
-        change = first.changes[0]
-        others = [each for each in self._listed(layer) if each.change.suspect != change.suspect]
-        pairs = sorted(self.search.round(others, [change]), key=lambda trial: trial.left.sum())
-        if not pairs or pairs[0].left.sum() > first.left.sum() / 2:
-            return []
-        changes = pairs[0].changes
-        for _ in range(REFITS):  # each value is fitted beside the other's error, so a turn may gain only one digit
-            before, changes = changes, self._refit(self.narrow, changes)
-            if [each.value for each in before] == [each.value for each in changes]:
-                break
-        return [self.narrow.trial(changes)]
-
-    def _refit(self, probe: Probe, changes: Sequence[Change]) -> list[Change]:
-        changes = list(changes)
-        for index, change in enumerate(changes):
-            suspect = self.suspects.get((change.suspect, change.layer))
-            if suspect and suspect.step and self.suspect_runner.spent + 2 * probe.cost <= self.search.allowance:
-                changes[index] = fit_value(probe, suspect, [change.value], changes[:index] + changes[index + 1 :])
-        return changes
+        return narrow.lineup(trials), self.wide.lineup(confirmed) if confirmed else None
 
     def _confirm(self, trial: SuspectTrial) -> SuspectTrial:
         """In 16 bits the further cases also sharpen a value, unless the candidate's own settings state it."""
-        stated = all(change.value in self.search.hints.values() for change in trial.changes if change.within)
-        changes = trial.changes if self.exact or stated else self._refit(self.wide, trial.changes)
-        return self.wide.trial([each.model_copy(update={"within": None}) if stated else each for each in changes])
+        changes = trial.changes
+        if all(change.value in self.search.hints.values() for change in changes if change.within):
+            changes = [each.model_copy(update={"within": None}) for each in changes]
+        elif not self.exact:
+            changes = refit(self.wide, changes, self.suspects, self.search.allowance)
+        return self.wide.trial(changes)

@@ -1,8 +1,9 @@
 """The candidate's outputs on a few cases, and those of the reference with a suspect applied."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import astuple, dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, cast
 
@@ -21,10 +22,10 @@ from parity_lib.core.evidence.trace import ScoringRequest
 from parity_lib.faults.registry import added_suspects
 from parity_lib.runtime import cache
 from parity_lib.runtime.reference import Reference
-from parity_lib.runtime.runner import Weights
+from parity_lib.runtime.runner import Runner, Weights
 from parity_lib.runtime.worker import Worker
 from parity_lib.techniques.diagnosis.evidence import TENSORS, Change, Lineup, SuspectTrial
-from parity_lib.techniques.diagnosis.suspects import Suspect, list_suspects, read_outputs
+from parity_lib.techniques.diagnosis.suspects import OwnTensors, Suspect, list_suspects, read_logits, read_outputs
 
 CALL_TOKENS = 24
 """A call costs about as much as this many more tokens, since it reads every weight."""
@@ -49,6 +50,12 @@ class Passage:
     positions: Array
     stock: Array | None = None
     """The same numbers from the stock path."""
+    reader: Callable[[Runner], Array] | None = None
+    """What reads them from the reference, where they are not of its logits."""
+
+    @property
+    def read(self) -> Callable[[Runner], Array]:
+        return self.reader or partial(read_logits, span=self.span, ids=self.ids)
 
     @property
     def cost(self) -> int:
@@ -102,8 +109,9 @@ def _numbers(pass_: PassComparison, table: pd.DataFrame) -> tuple[Array | None, 
 class SuspectRunner:
     """The loaded reference. Signatures are cached as its scores are, so a second candidate costs next to nothing."""
 
-    def __init__(self, worker: Worker, key: object, folder: Path, tensors: Path | None) -> None:
-        self.worker, self.key, self.folder, self.tensors = worker, key, folder, tensors
+    def __init__(self, worker: Worker, key: object, folder: Path) -> None:
+        self.worker, self.key, self.folder = worker, key, folder
+        self.tensors: OwnTensors | None = None
         self.added = added_suspects()
         self.known: dict[str, Array] = {}
         self.unsaved: list[str] = []
@@ -111,13 +119,17 @@ class SuspectRunner:
         self.spent = 0
         """In tokens. What the cache answers counts too, or a second run could search further than the first."""
 
-    def suspects(self, layer: int | None = None) -> list[Suspect]:
-        return self.worker.apply(list_suspects, layer, self.added)
+    def suspects(self) -> list[Suspect]:
+        return self.worker.apply(list_suspects, self.added)
 
     def read(self, changes: Sequence[Change], passages: Sequence[Passage]) -> list[Array]:
         how = [(change.suspect, change.value, change.layer) for change in changes]
         shared = not any(change.suspect in (TENSORS, *self.added) for change in changes)
-        asked = [(astuple(each.span), None if each.ids is None else each.ids.tolist()) for each in passages]
+        shared = shared and not any(each.reader for each in passages)
+        asked = [
+            (astuple(each.span), None if each.ids is None else each.ids.tolist(), repr(each.reader))
+            for each in passages
+        ]
         names = [fingerprint_value([self.key, how, each]) for each in asked]
         fresh = {}
         for name, passage in zip(names, passages, strict=True):
@@ -136,9 +148,8 @@ class SuspectRunner:
 
     def _run(self, changes: Sequence[Change], passages: list[Passage]) -> list[Array]:
         """A suspect that this model cannot run gives no numbers, and so matches nothing."""
-        requests = [(each.span, each.ids) for each in passages]
         try:
-            return self.worker.apply(read_outputs, changes, requests, self.added, self.tensors)
+            return self.worker.apply(read_outputs, changes, [each.read for each in passages], self.added, self.tensors)
         except EngineError:
             if not changes:
                 raise
@@ -157,16 +168,14 @@ class SuspectRunner:
 
 
 @contextmanager
-def open_suspects(
-    reference: Reference, weights: Weights | None, tensors: Path | None = None
-) -> Iterator[SuspectRunner]:
+def open_suspects(reference: Reference, weights: Weights | None) -> Iterator[SuspectRunner]:
     """A user's suspect may patch anything, so it gets a process that is never used again, and nothing is cached."""
     engine = replace(reference.plain, name="with added suspects") if added_suspects() else reference.plain
     request = replace(reference.request("float32", weights), engine=engine)
     with reference.open(request, whole=True) as (worker, loaded):
         how = [fingerprint_code("faults"), request.weights.key]
         key = [reference.identity, how, loaded.environment, loaded.device, loaded.canary]
-        yield (suspect_runner := SuspectRunner(worker, fingerprint_value(key), reference.scratch.path, tensors))
+        yield (suspect_runner := SuspectRunner(worker, fingerprint_value(key), reference.scratch.path))
         if worker.canary() != loaded.canary:
             cast(Any, worker).close()
             raise ParityError("a suspect left the reference changed; it must make every change through its site")

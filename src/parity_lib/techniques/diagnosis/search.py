@@ -1,8 +1,8 @@
 """Try the suspects on the reference, and fit the values of those that have one."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -10,10 +10,12 @@ from parity_lib.common.arrays import Array
 from parity_lib.common.progress import track
 from parity_lib.runtime.weights.diffs import Value
 from parity_lib.techniques.diagnosis.evidence import Change, SuspectTrial
+from parity_lib.techniques.diagnosis.parameters import DiagnosisThresholds
 from parity_lib.techniques.diagnosis.probes import Probe
+from parity_lib.techniques.diagnosis.signatures import reproduces
 from parity_lib.techniques.diagnosis.suspects import Suspect
 
-MOST_STEPS = 8
+MOST_STEPS, REFITS = 8, 4
 LONGEST_STEP = math.log(8)
 FAR = 100
 FITTED = 3
@@ -80,6 +82,28 @@ def fit_value(probe: Probe, suspect: Suspect, values: Iterable[Value], fixed: Se
     return suspect.at(best, min(within, 1.0))
 
 
+def refit(
+    probe: Probe, changes: Sequence[Change], suspects: Mapping[str, Suspect], allowance: float = math.inf
+) -> list[Change]:
+    """Each value once more, beside the others."""
+    changes = list(changes)
+    for index, change in enumerate(changes):
+        suspect = suspects.get(change.suspect)
+        if suspect and suspect.step and probe.suspect_runner.spent + 2 * probe.cost <= allowance:
+            there = replace(suspect, change=suspect.change.model_copy(update={"layer": change.layer}))
+            changes[index] = fit_value(probe, there, [change.value], changes[:index] + changes[index + 1 :])
+    return changes
+
+
+def close(
+    probe: Probe, trials: Iterable[SuspectTrial], thresholds: DiagnosisThresholds, slack: float = 1.0
+) -> list[SuspectTrial]:
+    """Those that reproduce the candidate, the closest first."""
+    lineup = probe.lineup([])
+    found = [trial for trial in trials if reproduces(lineup, trial, thresholds, slack)]
+    return sorted(found, key=lambda trial: trial.left.sum())
+
+
 @dataclass
 class Search:
     """One round tries every suspect beside the changes that are `fixed` already."""
@@ -90,8 +114,8 @@ class Search:
     hints: dict[str, Value]
     """The candidate's loaded settings."""
     onset: int
-    allowance: int
-    reproduces: Callable[[SuspectTrial], object]
+    allowance: float
+    thresholds: DiagnosisThresholds
     untried: set[str] = field(default_factory=set)
 
     def values(self, suspect: Suspect) -> list[Value]:
@@ -99,7 +123,7 @@ class Search:
         usual = [*suspect.values, *([self.onset] if suspect.onset and self.onset > 0 else [])]
         usual += [smallest_step(suspect).value] if suspect.step else []
         # A setting that the suspect cannot take, such as an activation that it does not know, is no hint.
-        if hint in usual or (isinstance(hint, int | float) and hint > 0):
+        if hint in usual or (isinstance(hint, int | float) and hint > 0) or (hint and suspect.any_name):
             usual.insert(0, hint)
         return [value for value in dict.fromkeys(usual) if value != own or own is None]
 
@@ -119,9 +143,24 @@ class Search:
         tried = [trials for _, trials in fitted]
         # A value that runs off without bound may only mimic another suspect, as a huge RoPE scaling mimics no RoPE.
         settled = (trial for trials in tried for trial in trials if _settled(trial.changes[-1]))
-        if not any(map(self.reproduces, settled)):
+        if not close(probe, settled, self.thresholds):
             tried += [self._trials(each, fixed) for each in _tracked(each for each in suspects if not each.step)]
         return [min(trials, key=lambda trial: trial.left.sum()) for trials in tried if trials]
+
+    def second(
+        self, first: SuspectTrial, others: Sequence[Suspect], suspects: Mapping[str, Suspect]
+    ) -> list[SuspectTrial]:
+        """Two faults at once, as when a loader drops a whole block of settings."""
+        others = [each for each in others if each.change.suspect != first.changes[-1].suspect]
+        pairs = sorted(self.round(others, first.changes), key=lambda trial: trial.left.sum())
+        if not pairs or pairs[0].left.sum() > first.left.sum() / 2:
+            return []
+        changes = pairs[0].changes
+        for _ in range(REFITS):  # each value is fitted beside the other's error, so a turn may gain only one digit
+            before, changes = changes, refit(self.probe, changes, suspects, self.allowance)
+            if [each.value for each in before] == [each.value for each in changes]:
+                break
+        return [self.probe.trial(changes)]
 
     def _trials(self, suspect: Suspect, fixed: Sequence[Change]) -> list[SuspectTrial]:
         changes = [suspect.at(value) for value in self.values(suspect)]

@@ -6,12 +6,15 @@ import numpy as np
 from scipy import special
 
 from parity_lib.common.arrays import Array
+from parity_lib.techniques.blocks.checks import constant_value
 from parity_lib.techniques.diagnosis.evidence import TENSORS, Diagnosis, Lineup, SuspectTrial
 from parity_lib.techniques.diagnosis.parameters import DiagnosisThresholds
 
 TOUCHED = 0.02
 """A suspect touches a stretch where its signature is this share of its largest, both taken against the floor."""
 MOST, NEARLY_ALL = 0.5, 0.95
+ALIKE = 1.02
+"""Two suspects cannot be told apart if the squared errors that they leave are within this factor."""
 SHARED = 0.33
 """Rounding the weights leans every path the same way. A lean is no fault if the stock path has this much of it."""
 
@@ -107,16 +110,22 @@ def reproduces(lineup: Lineup, trial: SuspectTrial, thresholds: DiagnosisThresho
 
 
 def named(lineup: Lineup | None, thresholds: DiagnosisThresholds) -> list[SuspectTrial]:
-    """The trials that reproduce the candidate, the closest first."""
+    """The trials that reproduce the candidate: the closest first, and among equals the one that assumes the least."""
     if lineup is None:
         return []
     trials = [trial for trial in lineup.trials if reproduces(lineup, trial, thresholds)]
-    return sorted(trials, key=lambda trial: trial.left.sum())
+    least = min((trial.left.sum() for trial in trials), default=0)
+
+    def guesses(trial: SuspectTrial) -> int:
+        return sum((change.value is not None) + (change.suspect == TENSORS) for change in trial.changes)
+
+    return sorted(trials, key=lambda trial: (max(trial.left.sum(), ALIKE * least), guesses(trial), trial.left.sum()))
 
 
 def certain(diagnosis: Diagnosis, trial: SuspectTrial) -> bool:
     """In 16 bits a similar fault reproduces a small error as well, unless the candidate itself shows the change."""
     lineup, stated = diagnosis.confirmation, [theirs for _, theirs in diagnosis.settings.values() if theirs is not None]
     assert lineup is not None
+    stated += map(constant_value, diagnosis.constants)
     shown = all(change.suspect == TENSORS or change.value in stated for change in trial.changes)
     return lineup.precision == "float32" or shown or fit(lineup, trial).explained >= NEARLY_ALL

@@ -17,6 +17,8 @@ def _standing_out(ratios: Array, limit: float) -> Array:
 
 
 def failing_stages(location: Location, thresholds: DiagnosisThresholds) -> list[int]:
+    if location.failing is not None:
+        return location.failing
     return _standing_out(stage_ratios(location), thresholds.ratio[location.precision]).tolist()
 
 
@@ -24,11 +26,6 @@ def first_activation(location: Location, stage: int, thresholds: DiagnosisThresh
     hooks = [hook for hook in location.hooks if hook.stage == stage]
     found = _standing_out(np.array([hook.ratio for hook in hooks]), thresholds.ratio[location.precision])
     return hooks[found[0]] if len(found) else None
-
-
-def only_layer(location: Location | None, thresholds: DiagnosisThresholds) -> int | None:
-    stages = failing_stages(location, thresholds) if location else []
-    return stages[0] - 1 if location and len(stages) == 1 and 0 < stages[0] <= location.layers else None
 
 
 def stage_name(location: Location, stage: int) -> str:

@@ -1,21 +1,20 @@
 """Apply suspects to the loaded reference, and read its outputs. Each job takes the runner first."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
-from safetensors.numpy import load_file
 from scipy import special
 
-from parity_lib.common.arrays import Array, to_float32
+from parity_lib.common.arrays import Array
 from parity_lib.core.evidence.trace import DEPTH, ScoringRequest, summarize
 from parity_lib.faults import registry
+from parity_lib.runtime.logits import span_logits
 from parity_lib.runtime.runner import Runner
-from parity_lib.runtime.weights.diffs import Value
-from parity_lib.runtime.weights.loaded import bare
+from parity_lib.runtime.weights.diffs import TensorDiff, Value
+from parity_lib.runtime.weights.loaded import take_tensors
 from parity_lib.techniques.diagnosis.evidence import TENSORS, Change
 
 
@@ -29,47 +28,55 @@ class Suspect:
     step: float | None
     setting: str | None
     onset: bool
+    any_name: bool
     detects: bool
+    layered: bool
 
     def at(self, value: Value, within: float | None = None) -> Change:
         return self.change.model_copy(update={"value": value, "within": within})
 
 
-def list_suspects(runner: Runner, layer: int | None, added: dict[str, registry.Fault]) -> list[Suspect]:
+def list_suspects(runner: Runner, added: dict[str, registry.Fault]) -> list[Suspect]:
     found = []
     for name, entry in (registry.suspects() | added).items():
-        if entry.applies(runner.model, layer):
-            change = Change(suspect=name, claim=entry.claim, own=entry.own(runner.model, layer), layer=layer)
-            knob = (entry.knob.step, entry.knob.setting, entry.knob.onset) if entry.knob else (None, None, False)
-            found.append(Suspect(change, entry.values(runner.model, layer), *knob, entry.detects))
+        if entry.applies(runner.model):
+            change = Change(suspect=name, claim=entry.claim, own=entry.own(runner.model))
+            knob = entry.knob or registry.Knob(lambda site: None, lambda own: ())
+            how = (knob.step, knob.setting, knob.onset, knob.any_name, entry.detects, entry.layered)
+            found.append(Suspect(change, entry.values(runner.model), *how))
     return found
+
+
+@dataclass(frozen=True)
+class OwnTensors:
+    """Those of the candidate that differ, and the folder that has their values."""
+
+    folder: Path
+    diffs: list[TensorDiff]
 
 
 def read_outputs(
     runner: Runner,
     changes: Sequence[Change],
-    requests: Sequence[tuple[ScoringRequest, Array | None]],
+    readers: Sequence[Callable[[Runner], Array]],
     added: dict[str, registry.Fault],
-    tensors: Path | None,
+    tensors: OwnTensors | None,
 ) -> list[Array]:
-    """For each span, the sketch of each row or, given token ids for each row, their log-probabilities."""
-    entries = registry.suspects() | added
+    """What each reader gives while the reference has these changes."""
+    entries = registry.suspects() | added if changes else {}
     with ExitStack() as stack:
         for change in changes:
             if change.suspect == TENSORS and tensors is not None:
-                _take_tensors(runner.model, tensors, stack)
+                names = [each.name for each in tensors.diffs if each.fate == change.value]
+                take_tensors(runner.model, tensors.folder, names, stack)
             else:
                 stack.enter_context(entries[change.suspect].planted(runner.model, change.value, change.layer))
-        return [_reduce(span_logits(runner, span)[span.start :], ids) for span, ids in requests]
+        return [read(runner) for read in readers]
 
 
-def span_logits(runner: Runner, span: ScoringRequest) -> Array:
-    if runner.decide is not None:
-        return runner.decide(span.batch)[span.row][span.action][None]
-    output = runner.forward(span.ids, span.segments)
-    logits = to_float32(getattr(output, "logits", output))
-    logits = logits.reshape(-1, logits.shape[-1])
-    return np.pad(logits, ((0, 0), (0, 1))) if logits.shape[1] == 1 else logits  # a sigmoid implies a logit of 0
+def read_logits(runner: Runner, span: ScoringRequest, ids: Array | None) -> Array:
+    """The sketch of each row or, given token ids for each row, their log-probabilities."""
+    return _reduce(span_logits(runner, span)[span.start :], ids)
 
 
 def _reduce(logits: Array, ids: Array | None) -> Array:
@@ -78,11 +85,3 @@ def _reduce(logits: Array, ids: Array | None) -> Array:
         return np.where(trace.usable[:, None], trace.sketch, np.nan).astype(float)
     rows = (special.log_softmax(row.astype(float))[wanted] for row, wanted in zip(logits, ids, strict=True))
     return np.stack(list(rows)).clip(min=-DEPTH)
-
-
-def _take_tensors(model: Any, folder: Path, stack: ExitStack) -> None:
-    """In place, so that tied tensors stay tied."""
-    for name, parameter in model.named_parameters(remove_duplicate=False):
-        if (path := folder / f"{bare(name)}.safetensors").exists():
-            stack.callback(setattr, parameter, "data", parameter.data)
-            parameter.data = parameter.new_tensor(load_file(path)["value"])

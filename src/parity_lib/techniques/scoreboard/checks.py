@@ -44,8 +44,8 @@ def by_signature(outcome: Outcome) -> bool:
 
 
 def blamed(outcome: Outcome) -> bool:
-    """Whether any verdict on it was `different`: with or without float32, on all cases or on the first few."""
-    views = [view for view in (outcome.judged, outcome.alone) if view is not None]
+    """Whether any verdict was `different`: with or without float32 and blocks, on all cases or the first few."""
+    views = [view for view in (outcome.judged, outcome.alone, outcome.sealed, outcome.sealed_alone) if view is not None]
     return any("different" in (view.verdict, *(verdict for _, verdict in view.growth)) for view in views)
 
 
@@ -130,6 +130,9 @@ def _sentence(evidence: Evidence, board: Scoreboard, checks: list[Check]) -> str
         )
         known = sum(map(by_signature, forward))
         sentence += f", {known} of them only as known suspects." if known else "."
+        if any(each.sealed_alone for each in forward):
+            sealed = sum(caught(each, each.sealed_alone or each.alone) for each in forward)
+            sentence += f" With its modules out of sight it catches {sealed} of those."
     return sentence if is_pass(worst(check.verdict for check in checks)) else f"{sentence} {because(checks)}"
 
 
@@ -138,6 +141,11 @@ def _notes(evidence: Evidence, board: Scoreboard) -> list[str]:
     notes = [MEANING]
     if hidden := [outcome for outcome in faults if outcome.alone and not caught(outcome, outcome.alone)]:
         notes.append(f"Without a float32 run, these faults were not caught: {names(hidden)}.")
+    for words, view in (("with", "sealed"), ("without", "sealed_alone")):
+        if missed := [each for each in faults if getattr(each, view) and not caught(each, getattr(each, view))]:
+            notes.append(
+                f"In a sealed candidate {words} a float32 run, these faults would not be caught: {names(missed)}."
+            )
     if known := list(filter(by_signature, faults)):
         notes.append(
             "Without a float32 run, these were caught only by a known suspect's signature, and a new fault as small "

@@ -89,6 +89,9 @@ class Outcome(BaseModel):
     judged: Judged | None = None
     alone: Judged | None = None
     """Without the float32 run, as for a candidate that has none."""
+    sealed: Judged | None = None
+    sealed_alone: Judged | None = None
+    """These two are the same without its blocks, as for a server or a recording."""
     margins: dict[Precision, Margin] = {}
     peers: dict[Precision, PeerFigures] = {}
     """At each precision at which it took effect."""

@@ -21,6 +21,7 @@ from parity_lib.runtime.measure import measure
 from parity_lib.runtime.outputs import scores_path
 from parity_lib.runtime.prepare import tokenize
 from parity_lib.runtime.record import record
+from parity_lib.techniques.blocks.evidence import BLOCKS
 from parity_lib.techniques.diagnosis.evidence import DIAGNOSIS, detection_of
 from parity_lib.techniques.diagnosis.signatures import fit
 from parity_lib.techniques.diagnosis.steps import could_hide_a_fault, detect
@@ -30,7 +31,7 @@ from parity_lib.techniques.scoreboard.parameters import ScoreboardParameters
 from parity_lib.techniques.scoreboard.peer_figures import peer_figures
 from parity_lib.techniques.scoreboard.plants import STOCK, Planted, UnfitError
 from parity_lib.techniques.scoreboard.reference import SharedReference
-from parity_lib.techniques.scoreboard.subsets import growing, tokens_run
+from parity_lib.techniques.scoreboard.subsets import growing, tokens_run, without_blocks
 from parity_lib.workloads import Workload
 
 PARAMETERS = (
@@ -122,6 +123,10 @@ class PlantRunner:
         outcome.judged, outcome.margins = _judged(result), {} if outcome.kind == "inputs" else _margins(result)
         if len({run.asked for run in recording.runs}) > 1:
             outcome.alone = _judged(self._without_float32(evidence, settings))
+        if any(map(BLOCKS.of, evidence.comparisons)):
+            sealed = without_blocks(evidence)
+            outcome.sealed = _judged(judge(sealed), grows=False)
+            outcome.sealed_alone = outcome.alone and _judged(self._without_float32(sealed, settings), grows=False)
 
     def _without_float32(self, whole: Evidence, settings: Settings) -> Result:
         """As `diagnose` goes on for a candidate that has none, short of the search for a cause."""
@@ -152,8 +157,8 @@ class PlantRunner:
         return SCOREBOARD.put(evidence, Scoreboard(outcomes=list(outcomes), decoded=self.decodes))
 
 
-def _judged(result: Result) -> Judged:
-    growth = [(tokens_run(part), judge(part).verdict) for part in growing(result.evidence)]
+def _judged(result: Result, grows: bool = True) -> Judged:
+    growth = [(tokens_run(part), judge(part).verdict) for part in growing(result.evidence)] if grows else []
     lineup = detection_of(result.evidence)
     return Judged(
         checks=result.checks,

@@ -9,6 +9,7 @@ from parity_lib.common.arrays import Array
 from parity_lib.core.evidence.inputs import Inputs
 from parity_lib.core.evidence.records import Evidence, PassComparison
 from parity_lib.core.passes import PassSpec
+from parity_lib.techniques.blocks.evidence import BLOCKS
 from parity_lib.techniques.prefix_cache.evidence import REUSE
 
 
@@ -17,8 +18,13 @@ def growing(evidence: Evidence) -> list[Evidence]:
     if any(REUSE.of(comparison) for comparison in evidence.comparisons):
         return []
     sizes = (2**power for power in range((len(evidence.inputs.cases) - 1).bit_length()))
-    parts = (first_cases(evidence, size) for size in sizes)
+    parts = (first_cases(without_blocks(evidence), size) for size in sizes)
     return [part for part in parts if all(comparison.compared for comparison in part.comparisons)]
+
+
+def without_blocks(evidence: Evidence) -> Evidence:
+    comparisons = [each.model_copy(update={BLOCKS.key: None}) for each in evidence.comparisons]
+    return evidence.model_copy(update={"comparisons": comparisons})
 
 
 def first_cases(evidence: Evidence, count: int) -> Evidence:

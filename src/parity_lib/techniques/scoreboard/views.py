@@ -49,6 +49,7 @@ def faults(result: Result) -> Table:
     rows = [
         {"fault": each.name, "verdict": each.judged.verdict, "tokens": _tokens(each, each.judged)}
         | {"in 16 bits alone": each.alone and each.alone.verdict, "tokens alone": _tokens(each, each.alone)}
+        | {"that, sealed": each.sealed_alone and each.sealed_alone.verdict}
         | _ratios(each)
         | {"first seen by": (each.alone if caught(each, each.alone) and each.alone else each.judged).deciding.name}
         for each in scored(_board(result))[0]

@@ -1,0 +1,184 @@
+"""The checks of the blocks, of the measured constants and of the leads."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from parity_lib.common.wording import count, figure
+from parity_lib.core.evidence.records import Comparison, Evidence
+from parity_lib.core.passes import ALONE, BATCH
+from parity_lib.core.verdicts import Check, Verdict
+from parity_lib.techniques.blocks.evidence import BLOCKS, Block, Blocks, Constant
+from parity_lib.techniques.blocks.parameters import BlockThresholds
+from parity_lib.techniques.blocks.probes import SMALL
+from parity_lib.techniques.blocks.slices import failing_blocks, in_another_basis, standing_out
+
+CHECKS = ("blocks", "constants", "leads")
+NOT_FINITE = 1e12
+
+
+class Judged:
+    """What the blocks show at one precision."""
+
+    def __init__(self, evidence: Evidence, comparison: Comparison, blocks: Blocks) -> None:
+        self.blocks, self.comparison, self.precision = blocks, comparison, comparison.precision
+        self.thresholds = BlockThresholds.of(evidence.thresholds)
+        self.limit = self.thresholds.block_ratio[self.precision]
+        self.failing = failing_blocks(blocks, self.precision, self.thresholds)
+        self.comparable = not in_another_basis(blocks, self.failing, self.thresholds)
+        self.coarse = [
+            each
+            for each, floor in zip(blocks.blocks, blocks.floors, strict=True)
+            if floor > self.thresholds.coarse_floor
+        ]
+
+    @property
+    def unwatched(self) -> list[str]:
+        """The usual passes of decoding that it made, and that did not show its blocks."""
+        watched = {each.pass_id for each in self.blocks.sequences}
+        return [spec.name for spec in (ALONE, BATCH) if self.comparison.find(spec.id) and spec.id not in watched]
+
+    @property
+    def vouches(self) -> bool:
+        """Whether they pass, and stand for all of the path that gave the outputs."""
+        blocks = self.blocks
+        layers = {each.layer for each in blocks.blocks if each.kind == "layer"}
+        enough = blocks.log_ratios.shape[1] >= self.thresholds.block_positions and 2 * len(layers) > blocks.layers
+        return blocks.reproduces and enough and not (self.failing or self.unwatched or blocks.skipped)
+
+    def checks(self, passing: Verdict) -> Iterator[Check]:
+        def check(name: str, verdict: Verdict, reason: str) -> Check:
+            return Check(f"{name} ({self.precision})", verdict, reason, precision=self.precision)
+
+        # A path that was watched in another form may have a fault that the real one has not.
+        blamed: Verdict = (
+            "different" if self.blocks.reproduces or not self.comparison.find("forward") else "inconclusive"
+        )
+        if self.failing and self.comparable:
+            yield check("blocks", blamed, self._fault())
+        elif self.comparable:
+            yield check("blocks", passing, self._summary())
+        if constants := self.blocks.constants:
+            yield check("constants", blamed, f"it {constant_claim(constants[0])}, {measured_on(constants)}")
+        elif compared := self.blocks.constants_compared:
+            reason = f"the epsilon, activation or RoPE frequencies of {count(compared, 'module')} are the reference's"
+            yield check("constants", passing, f"on inputs that would show a difference, {reason}")
+        for kind in self.shown_leads:
+            block, ratio = self.blocks.leads.explained[kind]
+            reason = (
+                f"it loaded other {kind} than the reference ({self._leads(kind)}), and in {block} they cause an error"
+            )
+            yield check("leads", blamed, f"{reason} of {figure(ratio)} times the floor")
+
+    @property
+    def shown_leads(self) -> list[str]:
+        explained = self.blocks.leads.explained
+        return [kind for kind, (_, ratio) in explained.items() if ratio > self.thresholds.lead_ratio[kind]]
+
+    def _fault(self) -> str:
+        first = standing_out(self.failing)[0]
+        size = "is not finite" if first.ratio > NOT_FINITE else f"is about {figure(first.ratio)} times its floor"
+        others = (
+            f"; in all, {len(self.failing)} of {len(self.blocks.blocks)} blocks are off" if self.failing[1:] else ""
+        )
+        watched = "" if self.blocks.reproduces else "; while it was watched its outputs were not those that were judged"
+        return (
+            f"given the candidate's own input, the error of {block_name(first.block)} {size} at {first.off:,} of "
+            f"{count(first.positions, 'position')}{first.where}, and the limit is {figure(self.limit)}{others}{watched}"
+        )
+
+    def _summary(self) -> str:
+        blocks, usual = self.blocks, self.blocks.usual
+        steps = sum(max(each.length - each.prompt, 0) for each in blocks.sequences)
+        where = count(blocks.log_ratios.shape[1], "position") + (
+            f", {steps} of them steps of decoding" if steps else ""
+        )
+        return (
+            f"{count(len(blocks.blocks), 'block')}, each given the candidate's own input at {where}; the largest "
+            f"median error is {figure(usual.max())} times the floor (the limit is {figure(self.limit)}), so a fault "
+            f"of {100 * self.limit * np.median(blocks.floors):.2g}% in a usual block's output would show"
+        )
+
+    def _leads(self, kind: str) -> str:
+        leads = self.blocks.leads
+        listed = [f"{each.name} {each.detail}" for each in leads.tensors]
+        if kind == "settings":
+            listed = [f"{name} = {theirs} for {ours}" for name, (ours, theirs) in leads.settings.items()]
+        return "; ".join(listed[:2]) + (f"; and {len(listed) - 2:,} more" if listed[2:] else "")
+
+    def notes(self) -> Iterator[str]:
+        blocks = self.blocks
+        if not self.comparable:
+            yield (
+                "Its blocks were not judged: its hidden states are far from the reference's at one end of the model "
+                "and in most layers, as they are where a port rotates or scales them."
+            )
+            return
+        if not blocks.reproduces and self.comparison.find("forward"):
+            yield (
+                "Watching its blocks changed its outputs, as it does for a compiled model. So they vouch for its logic "
+                "and not for the code that really ran."
+            )
+        if blocks.merged:
+            yield (
+                f"The port defines the output of {count(len(blocks.merged), 'block')} otherwise, such as "
+                f"{blocks.merged[0]}. Each was judged with the next."
+            )
+        if self.unwatched:
+            yield f"Its blocks could not be watched in {' or in '.join(self.unwatched)}."
+        if self.coarse:
+            yield (
+                f"In {self.precision}, rounding moves {count(len(self.coarse), 'block')} by over "
+                f"{self.thresholds.coarse_floor:.0%}, so only a gross fault would show there: "
+                f"{', '.join(each.name for each in self.coarse[:4])}{' and more' if self.coarse[4:] else ''}."
+            )
+        for kind in ("settings", "tensors") if not (self.failing or blocks.constants) else ():
+            if getattr(blocks.leads, kind) and kind not in self.shown_leads:
+                yield (
+                    f"It loaded other {kind} than the reference ({self._leads(kind)}), and no block shows that. It "
+                    "is a convention of the port, or it matters only on inputs that these cases lack."
+                )
+
+
+def judged(evidence: Evidence) -> list[Judged]:
+    return [Judged(evidence, each, blocks) for each in evidence.comparisons if (blocks := BLOCKS.of(each))]
+
+
+def block_name(block: Block) -> str:
+    name = f"{block.name}, outside its blocks," if block.kind == "layer" else block.name
+    own = block.theirs and block.theirs.rpartition(".")[2] != block.name.rpartition(".")[2]
+    return f"{name} (its {block.theirs})" if own else name
+
+
+def constant_claim(constant: Constant) -> str:
+    """What follows "The candidate"."""
+    known = (_known_digits(constant.kind, each) for each in (constant.value, constant.own))
+    value, own = (each if isinstance(each, str) else f"{each:g}" for each in known)
+    return {
+        "norm epsilon": f"uses a norm epsilon of {value} where the reference uses {own}",
+        "activation": f"uses the activation {value} where the reference uses {own}",
+        "RoPE frequency": f"has other RoPE frequencies, such as {value} where the reference has {own}",
+        "input scale": f"scales its token embeddings by {value}, and not the epsilon of the norm that takes them",
+    }[constant.kind]
+
+
+def constant_value(constant: Constant) -> float | str:
+    return _known_digits(constant.kind, constant.value)
+
+
+def _known_digits(kind: str, value: float | str) -> float | str:
+    """An epsilon is known as well as 16 bits measure it."""
+    if isinstance(value, str):
+        return value
+    if kind != "norm epsilon":
+        return float(f"{value:.3g}")
+    within = 0.015 * (value + SMALL**2)
+    rounded = (float(f"{value:.{digits}g}") for digits in (1, 2, 3))
+    return (
+        f"under {2 * within:.0e}" if value < within else next(each for each in rounded if abs(each - value) <= within)
+    )
+
+
+def measured_on(constants: list[Constant]) -> str:
+    more = sum(each.kind == constants[0].kind for each in constants) - 1
+    return f"as measured on {constants[0].module}{f' and {more} more' if more else ''}"

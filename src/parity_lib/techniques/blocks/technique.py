@@ -1,0 +1,106 @@
+"""How the check of blocks takes part in a run and in its verdict."""
+
+from functools import partial
+from typing import Any
+
+from parity_lib.common.errors import EngineError, EngineLostError, ParityError
+from parity_lib.common.privacy import publishable
+from parity_lib.core.checks.reading import Reading
+from parity_lib.core.checks.technique import Judging
+from parity_lib.core.evidence.records import Evidence
+from parity_lib.core.plugins import parse_engine
+from parity_lib.core.verdicts import Check
+from parity_lib.runtime.candidate import Candidate
+from parity_lib.runtime.measurement import Measurement
+from parity_lib.runtime.technique import LiveTechnique
+from parity_lib.runtime.weights.loaded import read_settings
+from parity_lib.runtime.worker import Job
+from parity_lib.techniques.blocks.checks import Judged, judged
+from parity_lib.techniques.blocks.collect import ALTERED, Collected, collect
+from parity_lib.techniques.blocks.constants import differing, measure_constants
+from parity_lib.techniques.blocks.evidence import BLOCKS, Leads
+from parity_lib.techniques.blocks.leads import explained_by
+from parity_lib.techniques.blocks.measure import BlockMeasurement
+from parity_lib.techniques.blocks.parameters import BlockParameters, BlockThresholds
+from parity_lib.techniques.blocks.slices import failing_blocks
+from parity_lib.techniques.blocks.tables import blocks
+from parity_lib.techniques.blocks.watch import is_visible
+
+NOT_CHECKED = "Its blocks were not checked"
+UNSEEN = "it does not run its tokens through a stack of torch or MLX layers that can be watched"
+
+
+class BlockCheck(LiveTechnique):
+    order = 60
+    parameters, thresholds = BlockParameters, BlockThresholds
+    slots = (BLOCKS,)
+    uses = ("faults",)
+    tables = (blocks,)
+
+    def finish(self, candidate: Candidate) -> None:
+        settings, reference = candidate.settings, parse_engine(candidate.settings.reference)
+        if not BlockParameters.of(settings).blocks or candidate.portable or settings.require == "identical":
+            return
+        why = None
+        try:
+            if reference.kind != candidate.request.checkpoint.stock_engine.kind:
+                why = "that needs the model's stock code as the reference"
+            elif candidate.worker.apply(is_visible) and (collected := collect(candidate)).seen:
+                candidate.run._kept[self.name] = collected
+            else:
+                why = UNSEEN
+        except EngineLostError:
+            candidate.notes.append(f"{NOT_CHECKED}: its process ended before they were watched.")
+            raise
+        except EngineError as error:
+            why = f"it failed while it was watched ({publishable(error)})"
+        candidate.notes += [f"{NOT_CHECKED}: {why}."] if why else []
+
+    def before_scoring(self, measurement: Measurement) -> None:
+        collected: Collected | None = measurement.run._kept.get(self.name)
+        if collected is None or measurement.whose == "unknown":
+            return
+        work = BlockMeasurement(collected.seen, measurement.reference, measurement.weights, measurement.run.precision)
+        jobs: list[Job] = [read_settings]
+        jobs += [partial(measure_constants, span=collected.short)] if collected.short else []
+        own: list[Any] = []
+        measurement.reference.waiting += [work.visit(work.exact, lambda: jobs, own.extend), *work.visits()]
+        measurement.kept[self.name] = collected, work, own
+
+    def measure(self, measurement: Measurement) -> None:
+        if self.name not in measurement.kept:
+            return
+        collected, work, own = measurement.kept[self.name]
+        try:
+            found = work.finish()
+            for watched, seen in zip(found.sequences, collected.seen, strict=True):
+                watched.ids = list(seen.span.ids) if seen.case == ALTERED else []
+            found.reproduces = collected.reproduces
+            found.constants, found.constants_compared = differing(collected.constants, own[1] if own[1:] else [])
+            ours, theirs = own[0], collected.settings
+            settings = {
+                name: (ours[name], theirs[name]) for name in sorted(ours) if theirs.get(name, ours[name]) != ours[name]
+            }
+            found.leads = Leads(settings=settings, tensors=collected.tensors)
+            if not failing_blocks(found, work.precision, BlockThresholds()):
+                found.leads.explained = explained_by(found.leads, collected, work)
+            BLOCKS.put(measurement.comparison, found)
+        except ParityError as error:
+            measurement.notes.append(f"{NOT_CHECKED}: {publishable(error)}.")
+
+    def read(self, evidence: Evidence, reading: Reading) -> None:
+        reading.logic_checked |= {each.precision for each in judged(evidence) if each.vouches}
+
+    def checks(self, judging: Judging) -> list[Check]:
+        return [check for each in _counted(judging) for check in each.checks(judging.passing)]
+
+    def notes(self, judging: Judging) -> list[str]:
+        return list(dict.fromkeys(note for each in _counted(judging) for note in each.notes()))
+
+
+def _counted(judging: Judging) -> list[Judged]:
+    found = ((each.comparison, BLOCKS.of(each.comparison)) for each in judging.analyses)
+    return [Judged(judging.evidence, comparison, each) for comparison, each in found if each]
+
+
+TECHNIQUE = BlockCheck()

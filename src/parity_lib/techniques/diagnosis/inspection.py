@@ -1,0 +1,179 @@
+"""Look into one failure: watch the candidate's blocks on a failing case, and try the suspects."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from parity_lib.common.errors import ParityError
+from parity_lib.core.evidence.trace import ScoringRequest
+from parity_lib.core.passes import ALONE, BATCH
+from parity_lib.runtime.outputs import batches
+from parity_lib.runtime.technique import greedy_sampling
+from parity_lib.runtime.weights.diffs import TensorDiff, Value
+from parity_lib.runtime.weights.loaded import changed_tensors, read_settings
+from parity_lib.runtime.worker import Worker
+from parity_lib.techniques.blocks.activations import Activations
+from parity_lib.techniques.blocks.checks import Judged, constant_value
+from parity_lib.techniques.blocks.collect import LONGEST, whole
+from parity_lib.techniques.blocks.evidence import BLOCKS, Block
+from parity_lib.techniques.blocks.measure import BlockMeasurement
+from parity_lib.techniques.blocks.slices import standing_out
+from parity_lib.techniques.blocks.watch import is_visible, watch_decoding, watch_forward
+from parity_lib.techniques.diagnosis.evidence import TENSORS, Diagnosis
+from parity_lib.techniques.diagnosis.failures import Failure
+from parity_lib.techniques.diagnosis.in_blocks import HELPS, BlockInquiry
+from parity_lib.techniques.diagnosis.lineups import Inquiry, by_strength
+from parity_lib.techniques.diagnosis.location import locate
+from parity_lib.techniques.diagnosis.probes import CALL_TOKENS, SuspectRunner, open_suspects, passages_of
+from parity_lib.techniques.diagnosis.renamed import lies_in, renamed_tensors, save_tensors
+from parity_lib.techniques.diagnosis.sides import Sides
+from parity_lib.techniques.diagnosis.suspects import OwnTensors
+
+ALLOWANCE, LEAST_ALLOWANCE = 4, 10_000
+"""A search on the logits scores this many times the tokens that the candidate ran, or this many if that is more."""
+
+
+class Inspection:
+    def __init__(self, sides: Sides, failure: Failure, diagnosis: Diagnosis) -> None:
+        self.sides, self.failure, self.diagnosis = sides, failure, diagnosis
+        self.evidence, self.pass_ = sides.evidence, failure.pass_
+        first = BLOCKS.of(sides.comparison)
+        self.first = Judged(self.evidence, sides.comparison, first) if first else None
+        """What the run's own check of the blocks found."""
+        diagnosis.constants = first.constants if first else []
+        failing = standing_out(self.first.failing) if self.first else []
+        self.watched = self.first.blocks.sequences[failing[0].sequence] if self.first and failing else None
+        """The sequence on which that showed best."""
+        self.index = self._telling_item()
+        self.settings: dict[str, Value] = {}
+        self.live: list[TensorDiff] | None = None
+        self.seen: Activations | None = None
+        self.renamed: Block | None = None
+        self.found: tuple[BlockMeasurement, Judged] | None = None
+
+    def _telling_item(self) -> int:
+        """A long case tells more suspects apart, and in one layer it costs little."""
+        cases, watched = self.evidence.inputs.cases, self.watched
+        if watched and watched.pass_id == self.pass_.pass_id:
+            for index, item in enumerate(self.pass_.items):
+                if cases[item.case].id == watched.case:
+                    return index
+        return by_strength(self.failure)[0][0]
+
+    def candidate(self) -> None:
+        """All that needs the candidate is done in one visit, so that one model is in memory at a time."""
+        folder, checkpoint = self.sides.scratch.path, self.sides.reference.checkpoint
+        (folder / "tensors").mkdir()
+        with self.sides.candidate() as worker:
+            self.settings = worker.apply(read_settings)
+            # Where the reference holds the candidate's weights, they cannot be what sets the two apart.
+            if self.sides.comparison.weights not in ("candidate", "unknown"):
+                self.live = worker.apply(changed_tensors, checkpoint, folder / "tensors")
+                failing = (each.block for each in standing_out(self.first.failing)) if self.first else ()
+                self.renamed = next((each for each in failing if each.theirs), None)
+                if self.renamed and self.renamed.theirs:
+                    worker.apply(save_tensors, self.renamed.theirs, folder / "pool.safetensors")
+            self.seen = self._watch(worker) if worker.apply(is_visible) else None
+
+    def _watch(self, worker: Worker) -> Activations | None:
+        inputs, spec, item = self.evidence.inputs, self.pass_.spec, self.pass_.items[self.index]
+        case, path = inputs.cases[item.case], self.sides.scratch.path / "activations"
+        if self.watched and self.watched.ids and not self.failure.of_outputs:
+            return worker.apply(watch_forward, self.watched.case, ScoringRequest(tuple(self.watched.ids)), path)[0]
+        if spec.kind == "prefill":
+            span = whole(item.span(inputs, spec.action_head))
+            if not (span.batch or span.segments or self.index in self.failure.items):
+                span = replace(span, ids=span.ids[:LONGEST])
+            return worker.apply(watch_forward, case.id, span, path)[0]
+        batch = next((batch for batch in batches(inputs, spec.batch) if item.case in batch), [item.case])
+        prompts = {inputs.cases[each].id: inputs.cases[each].ids for each in batch} | {case.id: item.prompt(inputs)}
+        sampling = greedy_sampling(inputs, self.sides.settings)
+        sampling = replace(sampling, max_tokens=spec.max_tokens or case.max_tokens or sampling.max_tokens)
+        found = worker.apply(watch_decoding, (ALONE if spec.batch == 1 else BATCH).id, prompts, sampling, path)
+        return next((each for each in found if each.case == case.id), None)
+
+    def blocks(self) -> None:
+        sides, precision = self.sides, self.failure.analysis.precision
+        if self.seen is None:
+            raise ParityError("the candidate does not run it through torch or MLX modules that can be watched")
+        sides.require_stock(self.failure.analysis, self.pass_, self.index)
+        work = BlockMeasurement([self.seen], sides.reference, sides.weights, precision)
+        sides.reference.waiting += work.visits()
+        found = Judged(self.evidence, sides.comparison, work.finish())
+        if not found.comparable and not any(each.block.layer is None for each in found.failing[:1]):
+            raise ParityError("its hidden states are not the reference's in any layer")
+        self.diagnosis.location = locate(found.blocks, found.failing, precision)
+        self.found = (work, found) if found.failing else None
+
+    def suspects(self) -> None:
+        """In the blocks that fail or, if none does, on the outputs."""
+        sides, diagnosis = self.sides, self.diagnosis
+        diagnosis.tensors = list({each.name: each for each in (*(self.live or []), *diagnosis.tensors)}.values())
+        sides.require_stock(self.failure.analysis, self.pass_, self.index)
+        with open_suspects(sides.reference, sides.weights) as suspect_runner:
+            ours = suspect_runner.worker.apply(read_settings)
+            differing = (name for name in ours if self.settings.get(name, ours[name]) != ours[name])
+            diagnosis.settings = {name: (ours[name], self.settings[name]) for name in sorted(differing)}
+            suspect_runner.tensors = OwnTensors(
+                sides.scratch.path / "tensors", tensors := self._tensors(suspect_runner)
+            )
+            kinds = list(dict.fromkeys(each.fate for each in tensors))
+            if self.found:
+                work, found = self.found
+                inquiry = BlockInquiry(suspect_runner, work, found.blocks, found.failing, found.limit)
+                lineups = inquiry.run(self._hints(), kinds)
+            elif self.failure.of_outputs or not diagnosis.constants:
+                lineups = self._from_the_outputs(suspect_runner).run(kinds)
+            else:
+                return
+        # Only now is it known that the suspects left the reference as it was.
+        diagnosis.screening, diagnosis.confirmation = lineups
+        diagnosis.notes += [note for note in suspect_runner.notes if note not in diagnosis.notes]
+        if self.live is not None and diagnosis.location is not None:
+            diagnosis.tensors = [
+                *self._that_matter(tensors),
+                *(each for each in diagnosis.tensors if each.fate == "missing"),
+            ]
+
+    def _hints(self) -> dict[str, Value]:
+        measured = {str(each.kind): constant_value(each) for each in reversed(self.diagnosis.constants)}
+        return {**measured, **{name: theirs for name, (_, theirs) in self.diagnosis.settings.items()}}
+
+    def _tensors(self, suspect_runner: SuspectRunner) -> list[TensorDiff]:
+        """One that lies in a block that passes differs only by convention."""
+        tensors, folder = self.live or [], self.sides.scratch.path
+        if self.renamed and not any(lies_in(each.name, self.renamed.name) for each in tensors):
+            given = (
+                self.renamed.name,
+                folder / "pool.safetensors",
+                self.failure.analysis.precision,
+                folder / "tensors",
+            )
+            tensors = tensors + suspect_runner.worker.apply(renamed_tensors, *given)
+        if not self.found:
+            return tensors
+        failing, blocks = {each.block for each in self.found[1].failing}, self.found[1].blocks.blocks
+
+        def is_in_a_failing_block(name: str) -> bool:
+            around = next((each for each in blocks if lies_in(name, each.name)), None)
+            return around in failing if around else any(each.layer is None for each in failing)
+
+        return [each for each in tensors if is_in_a_failing_block(each.name)]
+
+    def _that_matter(self, tensors: list[TensorDiff]) -> list[TensorDiff]:
+        """Those that bring the reference closer to the candidate."""
+        lineups = filter(None, (self.diagnosis.screening, self.diagnosis.confirmation))
+        trials = (
+            each for lineup in lineups for each in lineup.trials if each.left.sum() < HELPS * np.sum(lineup.error)
+        )
+        kinds = {change.value for trial in trials for change in trial.changes if change.suspect == TENSORS}
+        return [each for each in tensors if each.fate in kinds]
+
+    def _from_the_outputs(self, suspect_runner: SuspectRunner) -> Inquiry:
+        evidence = self.evidence
+        passages = passages_of(self.pass_, self.failure.analysis.positions[self.pass_.pass_id], evidence.inputs)
+        if not passages:
+            raise ParityError("the candidate shows no finite logits or log-probabilities there")
+        items = (item for comparison in evidence.comparisons for pass_ in comparison.passes for item in pass_.items)
+        ran = sum(len(item.span(evidence.inputs).ids) + CALL_TOKENS for item in items)
+        return Inquiry(suspect_runner, self.failure, passages, self.diagnosis, max(ALLOWANCE * ran, LEAST_ALLOWANCE))

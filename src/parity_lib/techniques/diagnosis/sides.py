@@ -1,0 +1,101 @@
+"""Load either side again, as it was in one comparison."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import cached_property
+
+import numpy as np
+
+from parity_lib.common.errors import ParityError
+from parity_lib.core.checks.analysis import Analysis
+from parity_lib.core.evidence.records import Comparison, Evidence, PassComparison
+from parity_lib.core.plugins import parse_engine
+from parity_lib.core.settings import Settings
+from parity_lib.runtime import cache
+from parity_lib.runtime.host import open_worker
+from parity_lib.runtime.reference import Reference
+from parity_lib.runtime.runner import Weights
+from parity_lib.runtime.technique import candidate_load
+from parity_lib.runtime.worker import Worker
+from parity_lib.techniques.diagnosis.probes import Passage, alone, open_suspects
+from parity_lib.techniques.diagnosis.suspects import read_logits, read_outputs
+
+ELSEWHERE = ("recording", "server", "runtime")
+
+
+class Sides:
+    def __init__(
+        self, evidence: Evidence, comparison: Comparison, settings: Settings, shared: Reference | None
+    ) -> None:
+        self.evidence, self.comparison, self.settings, self.shared = evidence, comparison, settings, shared
+        self.engine = parse_engine(settings.candidate)
+        held: Weights | None = comparison._weights
+        self.held = None if held is None or held.exported else held
+        self.like_stock = False
+
+    @cached_property
+    def scratch(self) -> cache.Scratch:
+        return cache.Scratch()
+
+    @cached_property
+    def reference(self) -> Reference:
+        if parse_engine(self.settings.reference).kind in ELSEWHERE:
+            raise ParityError("the reference is a recording, which cannot be run again")
+        return self.shared or Reference(self.settings, self.evidence.inputs)
+
+    @contextmanager
+    def candidate(self) -> Iterator[Worker]:
+        settings = self.settings
+        with open_worker(self.engine, "candidate", settings.timeout) as worker:
+            worker.load(candidate_load(settings, self.comparison.asked), self.evidence.inputs)
+            if self.comparison.weights == "candidate" and self.held is None:
+                folder = self.scratch.path / "weights"
+                self.held = Weights(folder, fingerprint=worker.export_weights(folder) or "")
+            yield worker
+
+    @property
+    def weights(self) -> Weights | None:
+        """Those that the reference held."""
+        side = self.evidence.candidate
+        if self.comparison.weights == "unknown":
+            raise ParityError("the loss of its weights cannot be told apart from a fault")
+        if self.comparison.weights == "rounded":
+            return Weights(rounded_to=side.stored_as, except_for=tuple(side.kept_in_float32))
+        if self.comparison.weights == "candidate" and self.held is None:
+            with self.candidate():
+                pass
+        return self.held
+
+    def require_stock(self, analysis: Analysis, pass_: PassComparison, item: int) -> None:
+        """Suspects and floors are those of the stock code, and say nothing of a reference that departs from it."""
+        if self.reference.engine == self.reference.plain or self.like_stock:
+            return
+        table = analysis.positions[pass_.pass_id]
+        rows = (table["item"] == item).to_numpy()
+        span, expected = (
+            alone(pass_.items[item].span(self.evidence.inputs, pass_.spec.action_head)),
+            pass_.reference.sketch[rows],
+        )
+        with open_suspects(self.reference, self.weights) as suspect_runner:
+            found = suspect_runner.worker.apply(read_logits, span, None)
+        allowed = (analysis.limit if analysis.precision == "float32" else 1) ** 2 * table["logits_floor"][rows].mean()
+        if not np.nanmean(np.square(found - expected[:, : found.shape[1]])) <= allowed:
+            raise ParityError("that needs a reference which gives the answers of the model's stock code")
+        self.like_stock = True
+
+    def with_stock(self, passages: list[Passage]) -> list[Passage]:
+        """The evidence keeps the stock path's numbers for a forward pass with logits, and for no other."""
+        if all(each.stock is not None for each in passages):
+            return passages
+        request = replace(self.reference.request(self.comparison.precision, self.weights), engine=self.reference.plain)
+        with self.reference.open(request) as (worker, _):
+            found = worker.apply(read_outputs, [], [each.read for each in passages], {}, None)
+        return [replace(each, stock=stock) for each, stock in zip(passages, found, strict=True)]
+
+    def close(self) -> None:
+        if "scratch" in vars(self):
+            self.scratch.remove()
+        if "reference" in vars(self) and self.shared is None:
+            self.reference.scratch.remove()
+        cache.trim()
