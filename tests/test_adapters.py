@@ -1,5 +1,7 @@
 """A PEFT adapter on its base, unmerged and merged."""
 
+import shutil
+
 import peft
 import plants
 import pytest
@@ -47,3 +49,21 @@ def test_what_would_drop_some_of_the_adapter_is_refused(check, adapter):
     save_file({name: each.clone() for name, each in list(tensors.items())[1:]}, path)
     with pytest.raises(ParityError, match="does not fit its base"):
         check("torch", model=adapter, **BRIEF)
+
+
+def test_dora(check, llama, tmp_path):
+    config = peft.LoraConfig(r=4, target_modules=["q_proj"], init_lora_weights=False, use_dora=True)
+    adapted = peft.get_peft_model(plants.stock(llama, "float32"), config)
+    for name, parameter in adapted.named_parameters():
+        parameter.data *= 1.2 if "magnitude" in name else 1
+    adapted.save_pretrained(tmp_path / "dora")
+    shutil.copy(f"{llama}/config.json", tmp_path / "dora")
+    tiny.save(adapted.merge_and_unload(), tiny.tokenizer(), tmp_path / "merged")
+    assert check("torch", model=tmp_path / "dora", candidate_model=tmp_path / "merged", **BRIEF).verdict == "equivalent"
+
+
+def test_a_budget_hides_no_fault_in_a_merged_model(check, adapted, adapter, tmp_path):
+    merged = tiny.save(adapted.merge_and_unload(), tiny.tokenizer(), tmp_path / "merged")
+    given = BRIEF | {"model": adapter, "candidate_model": merged, "budget": 10}
+    assert check(plants.four_bits, **given).evidence.comparisons[0].weights == "candidate"
+    assert check(plants.four_bits_with_rope_base, **given).verdict == "different"

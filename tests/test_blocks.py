@@ -142,11 +142,11 @@ def test_frequencies_that_only_long_texts_feel_are_measured(score, tmp_path):
 class TestLeads:
     def test_a_setting_that_a_block_barely_feels(self, score):
         def load(model, dtype):
-            rope = {"rope_type": "default", "rope_theta": 101_000.0}
+            rope = {"rope_type": "default", "rope_theta": 100_600.0}
             return transformers.AutoModelForCausalLM.from_pretrained(model, dtype=dtype, rope_parameters=rope)
 
         result = score(only_16_bits(load))
-        assert "rope_theta = 101000.0 for 100000.0" in reason(result, "leads (bfloat16)") and not result
+        assert "rope_theta = 100600.0 for 100000.0" in reason(result, "leads (bfloat16)") and not result
 
     def test_a_setting_with_no_effect_is_only_noted(self, score):
         result = score(planted(lambda site: site.set(site.config, "intermediate_size", 7)))
@@ -332,3 +332,30 @@ def test_the_rate_of_false_alarms_is_as_stated():
         return np.mean([bool(failing_blocks(each, "bfloat16", thresholds)) for each in found])
 
     assert alarms(thresholds.block_off) <= 0.05 and alarms(3 * thresholds.block_off) == 1
+
+
+class TestDoubts:
+    """One case's errors are raised by hand, as if it magnified rounding, and the candidate is looked at again."""
+
+    def looked_at_again(self, score, sensitive, candidate):
+        result = score(candidate)
+        pass_ = result.evidence.comparisons[0].passes[0]
+        rows = (result.analyses[0].positions["forward"]["case"] == "tide-63").to_numpy()
+        pass_.error.bands[rows], pass_.error.kl[rows] = 2.3**2 * pass_.floor.bands[rows], 2.3**2 * pass_.floor.kl[rows]
+        doubted = parity_lib.judge(result.evidence)
+        assert doubted.verdict == "inconclusive"
+        settings = parity_lib.Settings(model=sensitive, candidate=candidate, workload="quick", diagnose=True)
+        return parity_lib.diagnose(doubted, settings)
+
+    def test_its_blocks_settle_it(self, score, sensitive):
+        result = self.looked_at_again(score, sensitive, planted("sums_reversed"))
+        assert result.verdict == "equivalent" and "tide-63" in reason(result, "blocks of doubtful cases (bfloat16)")
+
+    @pytest.mark.parametrize(("positions", "verdict"), [(slice(None), "different"), (slice(62, None), "inconclusive")])
+    def test_a_fault_of_that_case_alone_is_not_settled(self, score, sensitive, positions, verdict):
+        def at_63_tokens(output):
+            output[:, positions] *= 0.93 if output.shape[1] == 63 else 1
+            return output
+
+        candidate = planted(lambda site: site.after(site.layers[2].mlp, at_63_tokens))
+        assert self.looked_at_again(score, sensitive, candidate).verdict == verdict

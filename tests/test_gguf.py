@@ -1,5 +1,7 @@
 """A quantized GGUF file as the reference's weights, beside a real llama.cpp or Ollama."""
 
+import shutil
+
 import gguf
 import ggufs
 import ollamas
@@ -10,6 +12,7 @@ import torch
 import transformers
 from conftest import failing, noted, reason
 from ggufs import needs_llama_cpp
+from test_notebooks import run
 from test_quantized_models import SIZES
 from test_servers import llama_cpp
 from test_streaming import NOTHING_FITS
@@ -74,6 +77,14 @@ class TestLlamaCpp:
             assert "forward pass (float16)" in failing(judge(url, model=files["honest"]))
         assert honest.verdict == "equivalent" and noted(honest, "exists only quantized")
 
+    def test_the_notebook_takes_the_file_and_is_stale_with_it(self, files, sensitive, tmp_path):
+        shutil.copy(files["honest"], tmp_path / "q4.gguf")
+        with llama_cpp(files["honest"], dtype="float16") as url:
+            given = {"model": sensitive, "candidate": url, "dtype": "float16", "budget": 10, "max_tokens": 4}
+            assert run("parity_lib", "run", "server", cwd=tmp_path, **given, candidate_model="q4.gguf").returncode == 0
+        for name, stale in (("honest", []), ("rope", [f'the checkpoint "{files["rope"]}" has changed'])):
+            assert parity_lib.verify(tmp_path / "outputs" / "server", candidate_model=files[name]).stale == stale
+
     def test_a_proof_is_of_its_logic_too(self, files, sensitive):
         given = {"model": sensitive, "candidate": "llama.cpp", "dtype": "float16", "budget": 10, "max_tokens": 4}
         assert parity_lib.prove(**given, candidate_model=files["honest"]).verdict == "equivalent"
@@ -137,8 +148,14 @@ def test_a_layout_that_transformers_does_not_know_is_not_guessed(tmp_path):
         unread_tensors(gguf_weights(path), lambda: transformers.GraniteForCausalLM(transformers.GraniteConfig(**SIZES)))
 
 
-def test_a_file_that_cannot_be_the_model_is_refused_with_the_way_out(check, tmp_path):
+def test_a_file_that_cannot_be_the_model_is_refused_with_the_way_out(check, llama, tmp_path):
     scaled = written(tmp_path / "scaled.gguf", "llama", {"rope_freqs.weight": torch.ones(8)})
-    for model, words in [(scaled, "RoPE scaling"), (tmp_path, "FILE.gguf"), (tmp_path / "no.gguf", "no file")]:
+    yarn = ggufs.convert(llama, tmp_path / "yarn.gguf", edit=lambda writer: writer.add_rope_scaling_factor(4))
+    for model, words in [
+        (yarn, "rope.scaling.factor"),
+        (scaled, "RoPE scaling"),
+        (tmp_path, "FILE.gguf"),
+        (tmp_path / "no.gguf", "no file"),
+    ]:
         with pytest.raises(ParityError, match=words):
             check("torch", model=model)

@@ -5,6 +5,7 @@ import shutil
 from pathlib import Path
 
 import hybrids
+import mlx.core as mx
 import mlx_lm
 import pytest
 import tiny
@@ -119,7 +120,12 @@ def to_mxfp4(name, weight):
 
 def gpt_oss(folder):
     experts = {"num_local_experts": 4, "num_experts_per_tok": 2, "rope_parameters": None}
-    return saved(transformers.GptOssConfig(**SIZES | experts | {"max_position_embeddings": 131072}), folder)
+    return saved(
+        transformers.GptOssConfig(
+            **SIZES | experts | {"max_position_embeddings": 131072, "tie_word_embeddings": False}
+        ),
+        folder,
+    )
 
 
 @pytest.mark.parametrize(
@@ -167,3 +173,43 @@ def test_quantized_weights_are_not_copied_to_disk(models):
 def test_only_the_rounding_of_a_norm_kept_1_higher_is_excused(name, change, altered):
     own = torch.linspace(-0.003, 0.003, 64)
     assert _is_altered(name, change(own), own) == altered
+
+
+def edited(source, folder, change):
+    weights = shutil.copytree(source, folder) / "model.safetensors"
+    mx.save_safetensors(
+        str(folder / "new"),
+        {name: change(name, each) for name, each in mx.load(str(weights)).items()},
+        {"format": "mlx"},
+    )
+    (folder / "new.safetensors").replace(weights)
+    return str(folder)
+
+
+def test_swapped_experts_are_no_quantization_whichever_is_the_model(check, tmp_path):
+    original = saved(
+        transformers.Qwen3MoeConfig(**SIZES, num_experts=8, num_experts_per_tok=2, moe_intermediate_size=64),
+        tmp_path / "moe",
+        rope_theta=1e5,
+        num_experts=8,
+    )
+    mlx_lm.convert(original, packed := str(tmp_path / "8bit"), quantize=True, q_bits=8, q_group_size=32)
+    order = mx.array([1, 0, *range(2, 8)])
+    swapped = edited(
+        packed, tmp_path / "swapped", lambda name, each: each[order] if ".0.mlp.switch_mlp" in name else each
+    )
+    for model in (original, packed):
+        result = check("mlx", model=model, candidate_model=swapped, budget=10, **BRIEF)
+        assert result.verdict == "inconclusive" and "further from the original" in result.sentence
+
+
+def test_experts_that_mlx_lm_reads_only_in_mxfp4(check, tmp_path):
+    folder, stored = Path(gpt_oss(tmp_path / "packed")), {}
+    for name, tensor in load_file(folder / "model.safetensors").items():
+        stored |= to_mxfp4(name, tensor)[0] if name.endswith("_proj") else {name: tensor.clone()}
+    save_file(stored, folder / "model.safetensors", {"format": "pt"})
+    plain = {"rope_theta": 1e5, "rope_parameters": {"rope_type": "default", "rope_theta": 1e5}}
+    tiny.edit_json(folder / "config.json", quantization_config={"quant_method": "mxfp4"}, **plain)
+    given = BRIEF | {"model": folder, "budget": 10}
+    assert check("mlx", **given).evidence.comparisons[0].weights == "candidate"
+    assert check("mlx", candidate_model=with_doubled_rope(folder, tmp_path / "rope"), **given).verdict == "different"

@@ -19,6 +19,7 @@ from parity_lib.report.dependencies import Dependencies, files_of
 from parity_lib.runtime.adapters import base_of
 from parity_lib.runtime.checkpoint import Checkpoint, find_checkpoint
 from parity_lib.runtime.hub import hub_name
+from parity_lib.runtime.weights.sources import gguf_weights
 from parity_lib.workloads import load_workload
 from parity_lib.workloads.built_in import BUILT_IN
 
@@ -137,6 +138,8 @@ def _checkpoints(evidence: Evidence, given: Mapping[str, Any]) -> Iterator[Sourc
         if "weights" in side.fingerprints and not Path(str(given.get(role)), RECORDING_FILE).is_file():
             files = side.fingerprints["weights"] + side.fingerprints.get("tokenizer", "")
             models.setdefault(files, (side.fingerprints, given.get(parameter) or side.model))
+    if (then_served := evidence.candidate.fingerprints.get("served")) and (file := _file(given.get("candidate_model"))):
+        yield Source(f'the checkpoint "{given["candidate_model"]}"', then_served, gguf_weights(file).fingerprint)
     if "draft" in evidence.candidate.fingerprints:
         models[f"draft {given['draft']}"] = ({"weights": evidence.candidate.fingerprints["draft"]}, given["draft"])
     for index, (then, name) in enumerate(models.values()):

@@ -13,7 +13,8 @@ ADAPTER_CONFIG = "adapter_config.json"
 
 def base_of(folder: Path) -> str | None:
     """The name of the model that this folder is an adapter for, if it is one."""
-    if not (folder / ADAPTER_CONFIG).is_file() or (folder / "config.json").is_file():
+    has_base = any(any(folder.glob(pattern)) for pattern in ("model*.safetensors", "pytorch_model*.bin"))
+    if has_base or not (folder / ADAPTER_CONFIG).is_file():
         return None
     config = read_json(folder / ADAPTER_CONFIG)
     if not isinstance(config, dict) or not config.get("base_model_name_or_path"):

@@ -67,6 +67,7 @@ def _against(
         comparisons.append(measurement.comparison)
     if reference.checkpoint.quantized:
         notes.append("The checkpoint exists only quantized, so the reference holds its dequantized weights.")
+    notes += [reference.over] if reference.over else []
     evidence = _begin(recording, inputs, settings, reference.side)
     evidence.comparisons, evidence.notes = comparisons, list(dict.fromkeys(notes))
     for technique in live_techniques():

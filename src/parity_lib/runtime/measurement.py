@@ -79,6 +79,7 @@ class Measurement:
         run, side, checkpoint = self.run, self.recording.side, self.reference.checkpoint
         same_files = side.fingerprints.get("weights") == self.reference.identity[0]
         theirs = self.scratch_files.weights.get(run.asked) if self.scratch_files else None
+        same_files |= side.fingerprints.get("served") == self.reference.own_weights.fingerprint
         if checkpoint.foreign and same_files and self.settings.budget is None:
             return "original", None
         if (run.quantized or self.settings.budget is not None) and self.settings.require != "identical":

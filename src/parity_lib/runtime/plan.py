@@ -30,7 +30,8 @@ class Plan:
     large: bool
 
     def __repr__(self) -> str:
-        return f"{self.steps.to_string(index=False)}\nScratch files need up to {self.disk / 1e9:.1f} GB of disk."
+        table = self.steps.to_string(index=False, na_rep="")
+        return f"{table}\nScratch files need up to {self.disk / 1e9:.1f} GB of disk."
 
 
 def plan(candidate: Load, inputs: Inputs, passes: Sequence[Pass], settings: Settings, portable: bool) -> Plan:

@@ -51,6 +51,8 @@ class Reference:
         self.scratch = cache.Scratch()
         self.side: Provenance
         self.takes_dtype = True
+        self.over: str | None = None
+        """A note, if it took more memory than it was to."""
         self.identity = [
             self.checkpoint.fingerprint(),
             self.checkpoint.tokenizer_fingerprint(),
@@ -128,6 +130,8 @@ class Reference:
         request = memory.fitted(request, self.settings)
         if whole and request.streamed:
             raise ParityError(f"the reference must be held whole, and {memory.shortage(self.settings, request)}")
+        if not request.streamed and self.settings.memory_gb and (lack := memory.shortage(self.settings, request)):
+            self.over = self.over or f"This reference cannot be streamed, so it was held whole: {lack}."
         if request.engine == TORCH:
             request = replace(request, gpu_bytes=memory.weight_bytes(request))
         with open_worker(request.engine, "reference") as worker:

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
 from parity_lib.common.errors import ParityError, needs_extra
+from parity_lib.common.precision import precision_of_values
 
 INDEX = "model.safetensors.index.json"
 SAFETENSORS = {
@@ -37,7 +38,10 @@ class Stored:
 
     @classmethod
     def of(cls, values: NDArray[np.float32]) -> "Stored":
-        return cls("float32", values.shape, lambda: values.reshape(-1).view(np.uint8))
+        """In the coarsest format that holds them."""
+        kind = precision_of_values(values)
+        raw = narrow(values, kind).reshape(-1).view(np.uint8)
+        return cls(kind, values.shape, lambda: raw)
 
     @property
     def size(self) -> int:

@@ -23,6 +23,8 @@ def positions(evidence: Evidence, comparison: Comparison, pass_: PassComparison,
         table["router_tie"] = pass_.reference.router_margin < evidence.thresholds.router_tie[comparison.precision]
     if pass_.error is not None:
         table = table.assign(**_columns(pass_.error))
+        if items := reading.only_rounding.get((comparison.precision, pass_.pass_id)):
+            _down_to_the_floor(table, table["item"].isin(items), list(_columns(pass_.error)))
         # One ill-conditioned position can outweigh thousands. Taking the lesser of the two sides favours neither.
         shared = np.minimum(table["logits"], table["logits_floor"])
         if "router_tie" in table and comparison.precision != "float32":  # there, either side alone may change experts
@@ -35,6 +37,13 @@ def positions(evidence: Evidence, comparison: Comparison, pass_: PassComparison,
         table = table.assign(**_decoding(pass_, table["gap_floor"].to_numpy() + normalising**2 + unit))
     excused = _after_router_ties(evidence, comparison, table)
     return table.assign(excused=excused | reading.excuse(pass_, table) if reading.excuse else excused)
+
+
+def _down_to_the_floor(table: pd.DataFrame, rows: pd.Series, errors: list[str]) -> None:
+    """In proportion, so that a few wrong logits still stand out from the others."""
+    share = (table["logits_floor"] / table["logits"]).clip(upper=1).where(rows, 1)
+    table[errors] = table[errors].mul(share, axis=0)
+    table["kl"] = table["kl"].mask(rows, np.minimum(table["kl"], table["kl_floor"]))
 
 
 def shown(table: pd.DataFrame) -> Array:

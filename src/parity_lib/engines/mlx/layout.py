@@ -28,6 +28,8 @@ def as_transformers(names: Collection[str], read: Callable[[str], Any], sanitize
     wanted = {name: each for name, each in like.state_dict().items() if role_of(name, config) == "text"}
     stored = revert_weight_conversion(like, wanted)
     blank = {key: mx.zeros(tuple(each.shape)) for key, each in stored.items()}  # lazy, and so in no memory
+    if any(each.ndim == 3 and f"{name}.weight" in names for name, each in sanitize(dict(blank)).items()):
+        sanitize = partial(_as_if_packed, sanitize)
     from_blank = sanitize(dict(blank))
     keys, own_names = ({id(each): name for name, each in tensors.items()} for tensors in (stored, from_blank))
     others = {name for name in from_blank if name in names}
@@ -55,6 +57,14 @@ def as_transformers(names: Collection[str], read: Callable[[str], Any], sanitize
         if sources := [own for own in others if layer_number(own) == layer]:
             readers |= read_together(tensors, partial(convert, tensors, sources))
     return readers
+
+
+def _as_if_packed(sanitize: Sanitize, tensors: Tensors) -> Tensors:
+    """For one that knows stacked experts only in MXFP4. It moves their scales as it does their values."""
+    stacked = {name for name, each in tensors.items() if each.ndim == 3 and name.endswith("_proj")}
+    given = {f"{name}_scales": tensors[name].swapaxes(1, 2) for name in stacked}
+    found = sanitize(given | {name: each for name, each in tensors.items() if name not in stacked})
+    return {name.replace(".scales", ".weight"): each for name, each in found.items()}
 
 
 def _numbered(tensors: Tensors) -> tuple[Tensors, int]:

@@ -18,6 +18,7 @@ from parity_lib.common.precision import Precision, coarsest
 from parity_lib.core.generation import ORDER, Generation, Sampling
 from parity_lib.engines.torch import ATTENTIONS
 from parity_lib.engines.torch import weights as torch_weights
+from parity_lib.engines.torch.adapters import add_adapter, merge_adapter
 from parity_lib.engines.torch.eager_rows import in_rows
 from parity_lib.engines.torch.gguf import round_activations
 from parity_lib.engines.torch.head import Head, logit_chunks
@@ -115,14 +116,13 @@ def load_model(request: Load, stream: Stream | None = None) -> Any:
     if request.reordering == "float64":
         options["experts_implementation"] = "eager"  # the grouped product of a mixture of experts has no float64
     source: Any = checkpoint.base or checkpoint.folder
-    weights = request.weights if request.weights.source or not checkpoint.gguf else own_weights(checkpoint)
-    tensors = unread_tensors(weights, partial(skeleton, checkpoint))
+    own, weights = own_weights(checkpoint), request.weights
+    if checkpoint.mlx_quantized and weights.source is None:
+        raise ParityError(f'"{checkpoint.name}" is quantized for MLX, and torch cannot run it; use the mlx engine')
     if checkpoint.foreign:
-        if weights.source is None:
-            raise ParityError(f'"{checkpoint.name}" is quantized for MLX, and torch cannot run it; use the mlx engine')
         like, source = skeleton(checkpoint), None
         loader = type(like)
-        options |= {"config": like.config, "state_dict": tensors}
+        options |= {"config": like.config, "state_dict": unread_tensors(own, partial(skeleton, checkpoint))}
     elif checkpoint.dequantizes and (request.engine == TORCH or stream):
         options["config"] = _config(checkpoint)
         options["config"].quantization_config["dequantize"] = True
@@ -137,10 +137,13 @@ def load_model(request: Load, stream: Stream | None = None) -> Any:
             f"{missing[0]}, and transformers would fill them at random; use a complete checkpoint"
         )
     if checkpoint.base:
-        _add_adapter(model, checkpoint)
+        add_adapter(model, checkpoint)
+    others = Weights() if own.source and weights.fingerprint in ("", own.fingerprint) else weights
+    replacement = Replacement(others, unread_tensors(others, partial(skeleton, checkpoint)))
     if "merged" in request.engine.options:
-        _merge(model, checkpoint)
-    replacement = Replacement(Weights() if checkpoint.foreign else weights, tensors)
+        merge_adapter(model, checkpoint)
+    elif checkpoint.base and others.source and not any("lora_" in name for name in replacement.tensors):
+        merge_adapter(model, checkpoint, unwrap=True)
     if stream:
         stream.begin(replacement)
     else:
@@ -149,23 +152,6 @@ def load_model(request: Load, stream: Stream | None = None) -> Any:
         assert isinstance(weights.source, Path)
         round_activations(model, weights.source)
     return model
-
-
-def _add_adapter(model: Any, checkpoint: Checkpoint) -> None:
-    found = model.load_adapter(str(checkpoint.folder))
-    if unfit := sorted({*found.missing_keys, *found.unexpected_keys}):
-        raise ParityError(f'the adapter "{checkpoint.name}" does not fit its base: {unfit[0]} is on one side only')
-    model.eval()
-
-
-def _merge(model: Any, checkpoint: Checkpoint) -> None:
-    if not checkpoint.has_adapter:
-        raise ParityError(f'"{checkpoint.name}" is no adapter, so there is nothing to merge')
-    from peft.tuners.tuners_utils import BaseTunerLayer
-
-    for module in model.modules():
-        if isinstance(module, BaseTunerLayer):
-            module.merge()
 
 
 def _config(checkpoint: Checkpoint) -> Any:

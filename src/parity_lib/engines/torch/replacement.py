@@ -96,7 +96,10 @@ class Replacement:
 
 def _is_altered(name: str, value: Any, own: Any) -> bool:
     farthest = FARTHEST_MATRIX if own.ndim > 1 else FARTHEST_VECTOR
-    if (value - own).norm() <= farthest * own.norm():
+    moved, size = (
+        each.flatten(int(own.ndim > 2)).norm(dim=-1) for each in (value - own, own)
+    )  # each expert on its own
+    if (moved <= farthest * size).all():
         return False
     # Some loaders keep a norm's weights 1 higher, in 16 bits, which rounds small ones by much of their size.
     higher = ((own.to(dtype) + 1).float() - 1 for dtype in (torch.bfloat16, torch.float16))

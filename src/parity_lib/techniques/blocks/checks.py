@@ -55,7 +55,7 @@ class Judged:
             "different" if self.blocks.reproduces or not self.comparison.find("forward") else "inconclusive"
         )
         if self.failing and self.comparable:
-            yield check("blocks", blamed, self._fault())
+            yield check("blocks", blamed, self.fault())
         elif self.comparable:
             yield check("blocks", passing, self._summary())
         if constants := self.blocks.constants:
@@ -73,9 +73,9 @@ class Judged:
     @property
     def shown_leads(self) -> list[str]:
         explained = self.blocks.leads.explained
-        return [kind for kind, (_, ratio) in explained.items() if ratio > self.thresholds.lead_ratio[kind]]
+        return [kind for kind, (_, ratio) in explained.items() if ratio > self.thresholds.lead_ratio]
 
-    def _fault(self) -> str:
+    def fault(self) -> str:
         first = standing_out(self.failing)[0]
         size = "is not finite" if first.ratio > NOT_FINITE else f"is about {figure(first.ratio)} times its floor"
         others = (
@@ -133,7 +133,8 @@ class Judged:
                 f"{', '.join(each.name for each in self.coarse[:4])}{' and more' if self.coarse[4:] else ''}."
             )
         for kind in ("settings", "tensors") if not (self.failing or blocks.constants) else ():
-            if getattr(blocks.leads, kind) and kind not in self.shown_leads:
+            conventions = kind == "tensors" and all(each.fate in ("shifted", "scaled") for each in blocks.leads.tensors)
+            if getattr(blocks.leads, kind) and not conventions and kind not in self.shown_leads:
                 yield (
                     f"It loaded other {kind} than the reference ({self._leads(kind)}), and no block shows that. It "
                     "is a convention of the port, or it matters only on inputs that these cases lack."

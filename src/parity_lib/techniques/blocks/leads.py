@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
+from parity_lib.common.arrays import Array
 from parity_lib.faults.registry import suspects
 from parity_lib.runtime import memory
 from parity_lib.runtime.runner import Runner
@@ -17,13 +18,14 @@ from parity_lib.techniques.blocks.errors import Compared, candidate_errors
 from parity_lib.techniques.blocks.evidence import Block, Leads
 from parity_lib.techniques.blocks.measure import BlockMeasurement
 
-SLIGHT = 0.25
-"""A tensor that is further off than this, as a share of its norm, cannot hide in a block that passes."""
+MOST_FALL = 6.0
+SLIGHT = 0.02
+"""A tensor that is further off, as a share of its norm, would fail its block unless the port makes up for it."""
 
 
 def explained_by(leads: Leads, collected: Collected, measurement: BlockMeasurement) -> dict[str, tuple[str, float]]:
     """Nothing is tested on a streamed reference, whose weights cannot be changed."""
-    slight = [each.name for each in leads.tensors if (each.distance or 1) < SLIGHT]
+    slight = [each.name for each in leads.tensors if each.fate == "changed" and (each.distance or 1) < SLIGHT]
     values = {name: theirs for name, (_, theirs) in leads.settings.items()}
     job = partial(_errors_with, seen=measurement.seen[0], merged=measurement.merged, folder=collected.folder)
     jobs = {"settings": partial(job, values=values, tensors=[])} if values else {}
@@ -33,9 +35,7 @@ def explained_by(leads: Leads, collected: Collected, measurement: BlockMeasureme
     def keep(found: list[dict[Block, Compared]]) -> None:
         for kind, errors in zip(jobs, found, strict=True):
             falls = {
-                block.name: float(
-                    np.median(np.nan_to_num((measurement.error(0, block) - each.error) / measurement.floor(0, block)))
-                )
+                block.name: _fall(measurement.error(0, block) - each.error, measurement.floor(0, block))
                 for block, each in errors.items()
                 if block in measurement.errors[0] and block.name not in measurement.merged
             }
@@ -45,6 +45,11 @@ def explained_by(leads: Leads, collected: Collected, measurement: BlockMeasureme
     if jobs and not memory.shortage(measurement.reference.settings, measurement.exact):
         measurement.make([measurement.visit(measurement.exact, lambda: [*jobs.values()], keep)])
     return explained
+
+
+def _fall(fall: Array, floor: Array) -> float:
+    """No one position counts for much."""
+    return float(np.nan_to_num(fall / floor).clip(-MOST_FALL, MOST_FALL).mean())
 
 
 def _errors_with(

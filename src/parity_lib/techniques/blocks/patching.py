@@ -63,7 +63,8 @@ def run_patched(
     with suppress(_FinishedError), _skipping(idle, runner), hooked(before, after):
         logits = span_logits(runner, seen.span)
         if with_head:
-            see(Block(name=HEAD, kind="head"), some_columns(logits), seen[HEAD])
+            own, last_rows = some_columns(logits), seen[HEAD]  # decoding shows none for its prompt
+            see(Block(name=HEAD, kind="head"), own, np.concatenate([own[: len(own) - len(last_rows)], last_rows]))
     return patching.normalised
 
 

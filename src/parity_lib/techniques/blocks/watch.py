@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from parity_lib.common.arrays import Array
+from parity_lib.common.arrays import Array, to_float32
 from parity_lib.core.evidence.scores import digest_of
 from parity_lib.core.evidence.trace import ScoringRequest
 from parity_lib.core.generation import Sampling, shared_length
@@ -149,5 +149,11 @@ def watch_decoding(
     found = []
     for (case, prompt), generation in zip(prompts.items(), generations, strict=True):
         span = ScoringRequest((*prompt, *map(int, generation.tokens[:-1])), start=len(prompt))
-        found.append(watch.activations(case, pass_id, span, len(prompt)))
-    return [each for each in found if each]
+        if seen := watch.activations(case, pass_id, span, len(prompt)):
+            found.append(seen)
+            if (logits := getattr(generation, "logits", None)) is not None and len(generation.tokens):
+                steps = to_float32(logits)[: len(seen.span.ids) - len(prompt) + 1]
+                seen.stretches[HEAD] = [
+                    activations.append(path, activations.some_columns(steps.reshape(-1, steps.shape[-1])))
+                ]
+    return found

@@ -7,7 +7,7 @@ from parity_lib.common.precision import Precision
 from parity_lib.core.evidence.records import Evidence
 from parity_lib.core.slots import Slot, stored_under
 from parity_lib.runtime.weights.diffs import TensorDiff, Value
-from parity_lib.techniques.blocks.evidence import Constant
+from parity_lib.techniques.blocks.evidence import Blocks, Constant
 
 TENSORS = "its own tensors"
 """In place of a suspect's name: the reference was given those of the candidate's tensors that differ.
@@ -101,9 +101,19 @@ class Location(BaseModel):
     """Those over the limit, in the order in which they ran."""
 
 
+class SecondLook(BaseModel):
+    """The blocks of the few cases that left a pass in doubt."""
+
+    precision: Precision
+    pass_id: str
+    items: list[int]
+    blocks: Blocks
+
+
 class Diagnosis(BaseModel):
     detection: Lineup | None = None
     """The search for a fault under the limit."""
+    second_looks: list[SecondLook] = []
     searched: bool = False
     """Whether a cause was looked for."""
     settings: dict[str, tuple[Value, Value]] = {}

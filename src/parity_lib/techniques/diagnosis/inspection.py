@@ -1,24 +1,21 @@
 """Look into one failure: watch the candidate's blocks on a failing case, and try the suspects."""
 
-from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 
 from parity_lib.common.errors import ParityError
 from parity_lib.core.evidence.trace import ScoringRequest
-from parity_lib.core.passes import ALONE, BATCH
-from parity_lib.runtime.outputs import batches
-from parity_lib.runtime.technique import greedy_sampling
 from parity_lib.runtime.weights.diffs import TensorDiff, Value
-from parity_lib.runtime.weights.loaded import changed_tensors, read_settings
+from parity_lib.runtime.weights.loaded import MOST_BYTES, changed_tensors, read_settings
 from parity_lib.runtime.worker import Worker
 from parity_lib.techniques.blocks.activations import Activations
 from parity_lib.techniques.blocks.checks import Judged, constant_value
-from parity_lib.techniques.blocks.collect import LONGEST, whole
-from parity_lib.techniques.blocks.evidence import BLOCKS, Block
+from parity_lib.techniques.blocks.collect import LONGEST
+from parity_lib.techniques.blocks.evidence import BLOCKS
 from parity_lib.techniques.blocks.measure import BlockMeasurement
 from parity_lib.techniques.blocks.slices import standing_out
-from parity_lib.techniques.blocks.watch import is_visible, watch_decoding, watch_forward
+from parity_lib.techniques.blocks.watch import is_visible, watch_forward
 from parity_lib.techniques.diagnosis.evidence import TENSORS, Diagnosis
 from parity_lib.techniques.diagnosis.failures import Failure
 from parity_lib.techniques.diagnosis.in_blocks import HELPS, BlockInquiry
@@ -48,7 +45,8 @@ class Inspection:
         self.settings: dict[str, Value] = {}
         self.live: list[TensorDiff] | None = None
         self.seen: Activations | None = None
-        self.renamed: Block | None = None
+        self.pools: dict[str, Path] = {}
+        """For blocks that fail with no tensor that differs under the checkpoint's name: all that they hold."""
         self.found: tuple[BlockMeasurement, Judged] | None = None
 
     def _telling_item(self) -> int:
@@ -69,28 +67,22 @@ class Inspection:
             # Where the reference holds the candidate's weights, they cannot be what sets the two apart.
             if self.sides.comparison.weights not in ("candidate", "unknown"):
                 self.live = worker.apply(changed_tensors, checkpoint, folder / "tensors")
-                failing = (each.block for each in standing_out(self.first.failing)) if self.first else ()
-                self.renamed = next((each for each in failing if each.theirs), None)
-                if self.renamed and self.renamed.theirs:
-                    worker.apply(save_tensors, self.renamed.theirs, folder / "pool.safetensors")
+                self._save_unmatched(worker, self.live)
             self.seen = self._watch(worker) if worker.apply(is_visible) else None
 
+    def _save_unmatched(self, worker: Worker, live: list[TensorDiff]) -> None:
+        room = MOST_BYTES
+        for block in (each.block for each in (self.first.failing if self.first else ())):
+            if block.theirs and room > 0 and not any(lies_in(each.name, block.name) for each in live):
+                path = self.pools[block.name] = self.sides.scratch.path / f"{block.name}.safetensors"
+                worker.apply(save_tensors, block.theirs, path)
+                room -= path.stat().st_size
+
     def _watch(self, worker: Worker) -> Activations | None:
-        inputs, spec, item = self.evidence.inputs, self.pass_.spec, self.pass_.items[self.index]
-        case, path = inputs.cases[item.case], self.sides.scratch.path / "activations"
+        path = self.sides.scratch.path / "activations"
         if self.watched and self.watched.ids and not self.failure.of_outputs:
             return worker.apply(watch_forward, self.watched.case, ScoringRequest(tuple(self.watched.ids)), path)[0]
-        if spec.kind == "prefill":
-            span = whole(item.span(inputs, spec.action_head))
-            if not (span.batch or span.segments or self.index in self.failure.items):
-                span = replace(span, ids=span.ids[:LONGEST])
-            return worker.apply(watch_forward, case.id, span, path)[0]
-        batch = next((batch for batch in batches(inputs, spec.batch) if item.case in batch), [item.case])
-        prompts = {inputs.cases[each].id: inputs.cases[each].ids for each in batch} | {case.id: item.prompt(inputs)}
-        sampling = greedy_sampling(inputs, self.sides.settings)
-        sampling = replace(sampling, max_tokens=spec.max_tokens or case.max_tokens or sampling.max_tokens)
-        found = worker.apply(watch_decoding, (ALONE if spec.batch == 1 else BATCH).id, prompts, sampling, path)
-        return next((each for each in found if each.case == case.id), None)
+        return self.sides.watch(worker, self.pass_, self.index, None if self.index in self.failure.items else LONGEST)
 
     def blocks(self) -> None:
         sides, precision = self.sides, self.failure.analysis.precision
@@ -142,13 +134,8 @@ class Inspection:
     def _tensors(self, suspect_runner: SuspectRunner) -> list[TensorDiff]:
         """One that lies in a block that passes differs only by convention."""
         tensors, folder = self.live or [], self.sides.scratch.path
-        if self.renamed and not any(lies_in(each.name, self.renamed.name) for each in tensors):
-            given = (
-                self.renamed.name,
-                folder / "pool.safetensors",
-                self.failure.analysis.precision,
-                folder / "tensors",
-            )
+        for module, pool in self.pools.items():
+            given = (module, pool, self.failure.analysis.precision, folder / "tensors")
             tensors = tensors + suspect_runner.worker.apply(renamed_tensors, *given)
         if not self.found:
             return tensors

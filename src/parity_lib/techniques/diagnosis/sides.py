@@ -10,14 +10,19 @@ import numpy as np
 from parity_lib.common.errors import ParityError
 from parity_lib.core.checks.analysis import Analysis
 from parity_lib.core.evidence.records import Comparison, Evidence, PassComparison
+from parity_lib.core.passes import ALONE, BATCH
 from parity_lib.core.plugins import parse_engine
 from parity_lib.core.settings import Settings
 from parity_lib.runtime import cache
 from parity_lib.runtime.host import open_worker
+from parity_lib.runtime.outputs import batches
 from parity_lib.runtime.reference import Reference
 from parity_lib.runtime.runner import Weights
-from parity_lib.runtime.technique import candidate_load
+from parity_lib.runtime.technique import candidate_load, greedy_sampling
 from parity_lib.runtime.worker import Worker
+from parity_lib.techniques.blocks.activations import Activations
+from parity_lib.techniques.blocks.collect import whole
+from parity_lib.techniques.blocks.watch import watch_decoding, watch_forward
 from parity_lib.techniques.diagnosis.probes import Passage, alone, open_suspects
 from parity_lib.techniques.diagnosis.suspects import read_logits, read_outputs
 
@@ -83,6 +88,21 @@ class Sides:
         if not np.nanmean(np.square(found - expected[:, : found.shape[1]])) <= allowed:
             raise ParityError("that needs a reference which gives the answers of the model's stock code")
         self.like_stock = True
+
+    def watch(self, worker: Worker, pass_: PassComparison, index: int, most: int | None = None) -> Activations | None:
+        """One item again, in its batch if it had one. `most` tokens of a text are enough."""
+        inputs, spec, item = self.evidence.inputs, pass_.spec, pass_.items[index]
+        case, path = inputs.cases[item.case], self.scratch.path / "activations"
+        if spec.kind == "prefill":
+            span = whole(item.span(inputs, spec.action_head))
+            span = span if span.batch or span.segments else replace(span, ids=span.ids[:most])
+            return worker.apply(watch_forward, case.id, span, path)[0]
+        batch = next((batch for batch in batches(inputs, spec.batch) if item.case in batch), [item.case])
+        prompts = {inputs.cases[each].id: inputs.cases[each].ids for each in batch} | {case.id: item.prompt(inputs)}
+        sampling = greedy_sampling(inputs, self.settings)
+        sampling = replace(sampling, max_tokens=spec.max_tokens or case.max_tokens or sampling.max_tokens)
+        found = worker.apply(watch_decoding, (ALONE if spec.batch == 1 else BATCH).id, prompts, sampling, path)
+        return next((each for each in found if each.case == case.id), None)
 
     def with_stock(self, passages: list[Passage]) -> list[Passage]:
         """The evidence keeps the stock path's numbers for a forward pass with logits, and for no other."""

@@ -22,6 +22,7 @@ from parity_lib.runtime.weights.loaded import SUSPICIOUS
 from parity_lib.techniques.blocks.checks import judged
 from parity_lib.techniques.checkpoint.evidence import CONVERSION
 from parity_lib.techniques.diagnosis.causes import failure_of
+from parity_lib.techniques.diagnosis.doubts import doubtful_passes, look_again
 from parity_lib.techniques.diagnosis.evidence import DIAGNOSIS, Diagnosis
 from parity_lib.techniques.diagnosis.failures import Failure
 from parity_lib.techniques.diagnosis.inspection import Inspection
@@ -60,9 +61,10 @@ def diagnose(result: Result, settings: Settings) -> Result:
         return result
     outer = Diagnosis()
     with _or_note(outer, "The diagnosis failed"):
-        if could_hide_a_fault(result):
-            off = Diagnosis(notes=[f"{DETECT}: the diagnosis is turned off."])
-            result = _with(result, detect(evidence, settings) if wanted else off)
+        if wanted:
+            result = look_closer(result, settings)
+        elif could_hide_a_fault(result):
+            result = _with(result, Diagnosis(notes=[f"{DETECT}: the diagnosis is turned off."]))
         if result.verdict == "different" and wanted:
             failure = failure_of(result.evidence, result.analyses, result.checks)
             # A fault of speculation is none of the model's, and has checks of its own.
@@ -78,6 +80,18 @@ def diagnose(result: Result, settings: Settings) -> Result:
 
 def _with(result: Result, diagnosis: Diagnosis) -> Result:
     return judge(result.evidence.model_copy(update={"diagnosis": diagnosis}))
+
+
+def look_closer(result: Result, settings: Settings, reference: Reference | None = None) -> Result:
+    """For a verdict that is not `different`: settle what is in doubt, and look for a fault under the limit."""
+    evidence, doubtful, hides = result.evidence, doubtful_passes(result), could_hide_a_fault(result)
+    diagnosis = detect(evidence, settings, reference) if hides else Diagnosis()
+    if doubtful:
+        sides = Sides(evidence, evidence.comparisons[0], settings, reference)
+        with _or_note(diagnosis, "The blocks of the doubtful cases were not checked"):
+            diagnosis.second_looks = list(look_again(sides, result.analyses[0], doubtful))
+        sides.close()
+    return _with(result, diagnosis) if doubtful or hides else result
 
 
 def could_hide_a_fault(result: Result) -> bool:

@@ -1,8 +1,11 @@
 """How the search for a cause takes part in a verdict."""
 
+from parity_lib.core.checks.reading import Reading
 from parity_lib.core.checks.technique import Judging, Technique
+from parity_lib.core.evidence.records import Evidence
 from parity_lib.core.verdicts import Check
 from parity_lib.techniques.diagnosis.causes import causes, check_signatures, diagnosis_notes
+from parity_lib.techniques.diagnosis.doubts import second_checks, shown_to_be_rounding
 from parity_lib.techniques.diagnosis.evidence import DIAGNOSIS
 from parity_lib.techniques.diagnosis.parameters import DiagnosisParameters, DiagnosisThresholds
 from parity_lib.techniques.diagnosis.reproduction import reproduction
@@ -15,8 +18,12 @@ class Diagnosing(Technique):
     uses = ("faults",)
     tables = (reproduction,)
 
+    def read(self, evidence: Evidence, reading: Reading) -> None:
+        reading.only_rounding |= shown_to_be_rounding(evidence)
+
     def checks(self, judging: Judging) -> list[Check]:
-        return check_signatures(judging.evidence, judging.analyses, judging.passing)
+        signatures = check_signatures(judging.evidence, judging.analyses, judging.passing)
+        return [*second_checks(judging.evidence, judging.passing), *signatures]
 
     def notes(self, judging: Judging) -> list[str]:
         return diagnosis_notes(judging.evidence)

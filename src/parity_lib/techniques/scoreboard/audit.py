@@ -22,16 +22,19 @@ def _shown_different(bounds: list[tuple[Margin, float]]) -> bool:
     return any(margin.shown > limit for margin, limit in bounds)
 
 
-def _bitwise(judged: Judged) -> bool:
-    """Equal bits need no bound."""
-    return any(check.verdict == "identical" and check.id != "token_ids" for check in judged.checks)
+def _needs_no_bound(judged: Judged) -> bool:
+    """Equal bits need no bound, and nor do cases whose blocks were looked at again."""
+    equal = any(check.verdict == "identical" and check.id != "token_ids" for check in judged.checks)
+    return equal or any(check.id == "blocks_of_doubtful_cases" for check in judged.checks)
 
 
 def contradictions(board: Scoreboard, thresholds: Thresholds) -> Iterator[str]:
     for outcome in board.planted:
         for judged, bounds in _views(outcome, thresholds):
             unproven = (
-                is_pass(judged.verdict) and not _bitwise(judged) and any(each.needs >= limit for each, limit in bounds)
+                is_pass(judged.verdict)
+                and not _needs_no_bound(judged)
+                and any(each.needs >= limit for each, limit in bounds)
             )
             blind = _shown_different(bounds) and judged.verdict != "different"
             if unproven or blind or judged.growth[-1][1] != judged.verdict:

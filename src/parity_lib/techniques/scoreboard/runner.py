@@ -22,9 +22,11 @@ from parity_lib.runtime.outputs import scores_path
 from parity_lib.runtime.prepare import tokenize
 from parity_lib.runtime.record import record
 from parity_lib.techniques.blocks.evidence import BLOCKS
-from parity_lib.techniques.diagnosis.evidence import DIAGNOSIS, detection_of
+from parity_lib.techniques.diagnosis.causes import diagnosis_notes
+from parity_lib.techniques.diagnosis.doubts import doubtful_passes
+from parity_lib.techniques.diagnosis.evidence import detection_of
 from parity_lib.techniques.diagnosis.signatures import fit
-from parity_lib.techniques.diagnosis.steps import could_hide_a_fault, detect
+from parity_lib.techniques.diagnosis.steps import look_closer
 from parity_lib.techniques.scoreboard.effects import changes, effect_of
 from parity_lib.techniques.scoreboard.evidence import SCOREBOARD, Judged, Margin, Outcome, PeerFigures, Scoreboard
 from parity_lib.techniques.scoreboard.parameters import ScoreboardParameters
@@ -120,22 +122,20 @@ class PlantRunner:
     def _score(self, outcome: Outcome, recording: Recording, settings: Settings) -> None:
         evidence = self._measure(recording, settings)
         result = judge(evidence)
+        result = self._closer(evidence, settings) if doubtful_passes(result) else result
         outcome.judged, outcome.margins = _judged(result), {} if outcome.kind == "inputs" else _margins(result)
+        alone = evidence.model_copy(update={"comparisons": evidence.comparisons[:1]})
         if len({run.asked for run in recording.runs}) > 1:
-            outcome.alone = _judged(self._without_float32(evidence, settings))
+            outcome.alone = _judged(self._closer(alone, settings))
         if any(map(BLOCKS.of, evidence.comparisons)):
-            sealed = without_blocks(evidence)
-            outcome.sealed = _judged(judge(sealed), grows=False)
-            outcome.sealed_alone = outcome.alone and _judged(self._without_float32(sealed, settings), grows=False)
+            outcome.sealed = _judged(judge(without_blocks(evidence)), grows=False)
+            outcome.sealed_alone = outcome.alone and _judged(self._closer(without_blocks(alone), settings), grows=False)
 
-    def _without_float32(self, whole: Evidence, settings: Settings) -> Result:
-        """As `diagnose` goes on for a candidate that has none, short of the search for a cause."""
-        result = judge(evidence := whole.model_copy(update={"comparisons": whole.comparisons[:1]}))
-        if not could_hide_a_fault(result):
-            return result
-        DIAGNOSIS.put(evidence, diagnosis := detect(evidence, settings, self.reference))
-        self.notes |= dict.fromkeys(diagnosis.notes)
-        return judge(evidence)
+    def _closer(self, evidence: Evidence, settings: Settings) -> Result:
+        """As `diagnose` goes on, short of the search for a cause."""
+        result = look_closer(judge(evidence), settings, self.reference)
+        self.notes |= dict.fromkeys(diagnosis_notes(result.evidence))
+        return result
 
     def _peers(self, recording: Recording, asked: Precision, precision: Precision) -> PeerFigures:
         cases, folder = range(len(self.inputs.cases)), recording._scratch.folder(asked)

@@ -25,7 +25,6 @@ from parity_lib.runtime.provenance import detokenize
 from parity_lib.runtime.record import recorded_parameters
 from parity_lib.runtime.runner import Load
 from parity_lib.runtime.sides import checkpoint_of
-from parity_lib.runtime.weights.sources import own_weights
 from parity_lib.runtime.worker import Scoring
 from parity_lib.techniques.sampling.drafter import drafter_path
 from parity_lib.techniques.sampling.evidence import SAMPLED
@@ -39,7 +38,7 @@ from parity_lib.techniques.server.parameters import ServerParameters, ServerThre
 from parity_lib.techniques.server.passes import Passes
 from parity_lib.techniques.server.probes import probe
 from parity_lib.techniques.server.tokenization import Tokenization
-from parity_lib.techniques.server.weights import served_weights
+from parity_lib.techniques.server.weights import is_packed, served_weights
 from parity_lib.techniques.speculative.drafting import drafting_of
 from parity_lib.techniques.speculative.evidence import DRAFTER
 from parity_lib.workloads import Workload
@@ -75,7 +74,7 @@ def record_server(
             f"tokens, and the reference {inputs.vocab_size}; set model to the one that it serves"
         )
     weights = served_weights(server, settings)
-    in_8_bits = weights is not None and isinstance(weights.source, Path)
+    in_8_bits = weights is not None and isinstance(weights.source, Path) and is_packed(weights.source)
     # In a quantized GGUF file no product is finer than 16 bits, whatever its cache and its norms are.
     asked = "float16" if in_8_bits and settings.dtype == "float32" else settings.dtype
     scratch_files = ScratchFiles(Scratch(), {asked: weights} if weights else {})
@@ -106,8 +105,8 @@ def record_server(
         runs=[run],
         notes=[*steps.remarks(), *spelt.notes],
     )
-    if weights and weights.fingerprint == own_weights(checkpoint).fingerprint:
-        recording.side.fingerprints["weights"] = checkpoint.fingerprint()
+    if weights:
+        recording.side.fingerprints["served"] = weights.fingerprint
     log = ServerLog(
         kind=server.kind,
         probe=found,

@@ -14,7 +14,7 @@ from parity_lib.techniques.server.dialects import Dialect
 
 
 def served_weights(server: Dialect, settings: Settings) -> Weights | None:
-    """None if they are not known to be quantized. Only under a budget is a server asked where its file is."""
+    """None if they are not known, or not lossy. Only under a budget is a server asked where its file is."""
     if (name := settings.candidate_model) is None:
         path = _own_file(server) if settings.budget is not None else None
         path = path or checkpoint_of(settings, "reference").gguf
@@ -25,7 +25,11 @@ def served_weights(server: Dialect, settings: Settings) -> Weights | None:
                 "to pick one of its models, set served_model"
             )
         return engine_weights(Load(MLX, checkpoint, "float32"))
-    return gguf_weights(path) if path and any(tensor.unpack for tensor in read_tensors(path).values()) else None
+    return gguf_weights(path) if path and (is_packed(path) or settings.budget is not None) else None
+
+
+def is_packed(path: Path) -> bool:
+    return any(tensor.unpack for tensor in read_tensors(path).values())
 
 
 def _own_file(server: Dialect) -> Path | None:
