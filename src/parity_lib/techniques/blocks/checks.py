@@ -63,17 +63,16 @@ class Judged:
         elif compared := self.blocks.constants_compared:
             reason = f"the epsilon, activation or RoPE frequencies of {count(compared, 'module')} are the reference's"
             yield check("constants", passing, f"on inputs that would show a difference, {reason}")
-        for kind in self.shown_leads:
-            block, ratio = self.blocks.leads.explained[kind]
+        for kind, (block, ratio) in self.shown_leads.items():
             reason = (
                 f"it loaded other {kind} than the reference ({self._leads(kind)}), and in {block} they cause an error"
             )
             yield check("leads", blamed, f"{reason} of {figure(ratio)} times the floor")
 
     @property
-    def shown_leads(self) -> list[str]:
-        explained = self.blocks.leads.explained
-        return [kind for kind, (_, ratio) in explained.items() if ratio > self.thresholds.lead_ratio]
+    def shown_leads(self) -> dict[str, tuple[str, float]]:
+        explained, least = self.blocks.leads.explained, self.thresholds.lead_ratio
+        return {kind.split()[-1]: found for kind, found in explained.items() if found[1] > least[kind]}
 
     def fault(self) -> str:
         first = standing_out(self.failing)[0]

@@ -56,7 +56,7 @@ class Leads(BaseModel):
     """The reference's and the candidate's."""
     tensors: list[TensorDiff] = []
     explained: dict[str, tuple[str, float]] = {}
-    """For "settings" and "tensors": the block whose error falls most once the reference has them too, and by what
+    """For each kind of lead: the block whose error falls most once the reference has them too, and by what
     multiple of its floor."""
 
 

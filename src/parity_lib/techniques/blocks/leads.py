@@ -20,16 +20,18 @@ from parity_lib.techniques.blocks.measure import BlockMeasurement
 
 MOST_FALL = 6.0
 SLIGHT = 0.02
-"""A tensor that is further off, as a share of its norm, would fail its block unless the port makes up for it."""
+"""No port rescales or rearranges a tensor by less than this share of its norm."""
 
 
 def explained_by(leads: Leads, collected: Collected, measurement: BlockMeasurement) -> dict[str, tuple[str, float]]:
     """Nothing is tested on a streamed reference, whose weights cannot be changed."""
-    slight = [each.name for each in leads.tensors if each.fate == "changed" and (each.distance or 1) < SLIGHT]
+    changed = [each for each in leads.tensors if each.fate == "changed"]
+    slight = [each.name for each in changed if (each.distance or 1) < SLIGHT]
+    groups = {"tensors": slight, "far tensors": [each.name for each in changed if each.name not in slight]}
     values = {name: theirs for name, (_, theirs) in leads.settings.items()}
     job = partial(_errors_with, seen=measurement.seen[0], merged=measurement.merged, folder=collected.folder)
     jobs = {"settings": partial(job, values=values, tensors=[])} if values else {}
-    jobs |= {"tensors": partial(job, values={}, tensors=slight)} if slight else {}
+    jobs |= {kind: partial(job, values={}, tensors=names) for kind, names in groups.items() if names}
     explained = {}
 
     def keep(found: list[dict[Block, Compared]]) -> None:

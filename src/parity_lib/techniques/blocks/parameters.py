@@ -24,5 +24,6 @@ class BlockThresholds(Thresholds):
     """A block whose floor is over this share of its output shows only gross faults."""
     another_basis: float = 0.25
     """If the first or the last hidden state is off by this share, and most layers are too, it is not the same one."""
-    lead_ratio: float = 0.5
-    """The error that a setting or a tensor must account for in some block, as a multiple of the floor."""
+    lead_ratio: dict[str, float] = {"settings": 0.5, "tensors": 0.5, "far tensors": 1.0}
+    """The error that a lead must account for in some block, as a multiple of the floor. Tensors that are far off may
+    be rescaled ones, which a port has rounded again."""

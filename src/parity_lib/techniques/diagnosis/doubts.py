@@ -11,6 +11,7 @@ from parity_lib.core.evidence.records import Evidence, PassComparison
 from parity_lib.core.passes import ALONE, BATCH, FORWARD
 from parity_lib.core.verdicts import Check, Verdict
 from parity_lib.techniques.blocks.checks import Judged
+from parity_lib.techniques.blocks.evidence import BLOCKS
 from parity_lib.techniques.blocks.measure import BlockMeasurement
 from parity_lib.techniques.diagnosis.evidence import DIAGNOSIS, Diagnosis, SecondLook
 from parity_lib.techniques.diagnosis.sides import Sides
@@ -27,6 +28,12 @@ def doubtful_passes(result: Result) -> list[PassComparison]:
     first = result.analyses[0]
     if first.precision == "float32" or first.precision not in first.reading.logic_checked:
         return []
+    blocks = BLOCKS.of(first.comparison)
+    coarse = blocks is None or Judged(result.evidence, first.comparison, blocks).coarse
+    if coarse and any(
+        (each.query("verdict == 'inconclusive'")["ratio"] > first.limit).any() for each in first.slices.values()
+    ):
+        return []  # a block that is too coarse to show it could be the cause
     doubted = {check.pass_id for check in result.checks if check.verdict == "inconclusive"}
     usual = (each for each in first.comparison.passes if each.spec in (FORWARD, ALONE, BATCH) and each.candidate)
     return [
