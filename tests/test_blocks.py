@@ -71,6 +71,15 @@ def test_a_fault_under_the_limit_of_the_logits_is_found_in_its_block(score, tmp_
     assert score(planted(slightly_less), blocks=False).passed
 
 
+@pytest.mark.parametrize("positions", [slice(63, None, 64), slice(-1, None)])
+def test_a_gross_fault_at_a_few_positions(score, positions):
+    def edge(output):
+        output[:, positions] *= 0.85
+        return output
+
+    assert off(score(planted(lambda site: site.after(site.layers[1].mlp, edge)))) == {"model.layers.1.mlp"}
+
+
 def test_a_pass_has_its_heat_map_and_covers_decoding(eager):
     for precision in ("bfloat16", "float32"):
         assert "steps of decoding" in reason(eager, f"blocks ({precision})")
@@ -113,7 +122,7 @@ def test_mlx_is_watched_alone_and_in_a_batch(check):
         return loaded
 
     result = check(only_16_bits(leaky), max_tokens=4)
-    assert off(result) == {"model.layers.1.mlp"} and not noted(result, "could not be watched")
+    assert off(result) == {"model.layers.1.mlp"} and not noted(result, "were not watched")
 
 
 @pytest.mark.parametrize(
@@ -269,6 +278,59 @@ def test_a_scale_before_a_norm_is_the_ports_own_choice(score, tmp_path):
 
     model = saved(transformers.Gemma2Config(**SIZES), tmp_path / "gemma2")
     assert score(Fault("halved", halved).candidate(), model=model).passed
+    nearly_lost = Fault("lost", lambda site: site.after(site.layers[1].mlp, lambda output: output * 0.002))
+    result = score(nearly_lost.candidate(), model=model, diagnose=True)
+    assert "in model.layers.1.mlp:" in result.causes[0] and "epsilon" not in " ".join(result.causes)
+
+
+def biases_in_the_mlp(site):
+    for layer in site.layers:
+        bias = layer.attention.dense.bias
+        site.edit(layer.mlp.dense_4h_to_h, "bias", lambda own, bias=bias: own + bias)
+        site.edit(layer.attention.dense, "bias", torch.zeros_like)
+
+
+def biases_in_the_layer(site):
+    for layer in site.layers:
+        site.after(layer, lambda output, bias=layer.attention.dense.bias: output + bias)
+        site.edit(layer.attention.dense, "bias", torch.zeros_like)
+
+
+def centred(site):
+    site.edit(site.model.get_input_embeddings(), "weight", lambda own: own - own.mean(1, keepdim=True))
+    for last in (each for layer in site.layers for each in (layer.attention.dense, layer.mlp.dense_4h_to_h)):
+        for name in ("weight", "bias"):
+            site.edit(last, name, lambda own: own - own.mean(0))
+
+
+@pytest.fixture(scope="module")
+def with_biases(tmp_path_factory):
+    tiny.seed()
+    model = transformers.GPTNeoXForCausalLM(transformers.GPTNeoXConfig(**SIZES | {"tie_word_embeddings": False}))
+    for name, parameter in model.named_parameters():
+        parameter.data += 0.1 * torch.randn_like(parameter) if name.endswith("bias") else 0
+    return tiny.save(model, tiny.tokenizer(), tmp_path_factory.mktemp("neox"))
+
+
+@pytest.mark.parametrize("change", [biases_in_the_mlp, biases_in_the_layer, centred])
+def test_an_offset_that_moves_or_that_a_norm_removes_is_no_fault(score, with_biases, change):
+    assert score(Fault("moved", change).candidate(), model=with_biases).verdict == "equivalent"
+
+
+def test_an_offset_that_is_lost_is_blamed_on_its_block(score, with_biases):
+    result = score(
+        planted(lambda site: site.edit(site.layers[1].attention.dense, "bias", torch.zeros_like)), model=with_biases
+    )
+    assert off(result) == {"gpt_neox.layers.1.attention"}
+
+
+def test_rope_tables_in_float16_have_the_same_frequencies(score, tmp_path):
+    rope = {"rope_parameters": {"rope_type": "default", "rope_theta": 1e7}}
+    model = saved(transformers.LlamaConfig(**SIZES | rope), tmp_path / "llama")
+    in_half = planted(
+        lambda site: site.rotate(lambda _, own: lambda x, *more, **options: own(x.half(), *more, **options))
+    )
+    assert score(in_half, model=model, dtype="float16").verdict == "identical"
 
 
 def test_another_choice_at_a_routers_tie_is_no_fault_and_a_wrong_expert_is(score, tmp_path):
@@ -304,6 +366,21 @@ class TestWhatItVouchesFor:
         result = score(planted("sums_reversed"), model=wrecked)
         assert result.verdict == "equivalent" and noted(result, "only a gross fault would show there: the head")
 
+    @pytest.mark.parametrize("where", ["late rows", "late steps", "past what is watched"])
+    def test_what_only_the_wrecked_logits_cover_does_not_pass(self, check, wrecked, where):
+        def silenced(call):
+            value = call.value.clone()
+            if where == "late rows":
+                value[4:] = 0
+            elif where == "late steps" and call.query.shape[2] == 1 and call.key.shape[2] > 285:
+                value[:] = 0
+            elif where == "past what is watched":
+                value[:, :, 600:] = 0
+            return call.but(value=value)
+
+        given = {"max_tokens": 20} if where == "late steps" else {"cross": 700} if "past" in where else {}
+        assert not check(planted(lambda site: site.attend(silenced), layer=1), model=wrecked, **given)
+
     @pytest.mark.parametrize("faulty_when_watched", [False, True])
     def test_a_path_that_changes_when_it_is_watched_neither_passes_nor_is_blamed(
         self, score, wrecked, faulty_when_watched
@@ -328,7 +405,7 @@ def test_the_rate_of_false_alarms_is_as_stated():
 
     def alarms(share):
         draws = (np.where(rng.random((40, 300)) < share, 2.0, 0.0) for _ in range(200))
-        found = (Blocks(**given, layers=40, floors=np.ones(40), log_ratios=each) for each in draws)
+        found = (Blocks(**given, layers=40, floors=np.ones(40), peaks=np.ones(40), log_ratios=each) for each in draws)
         return np.mean([bool(failing_blocks(each, "bfloat16", thresholds)) for each in found])
 
     assert alarms(thresholds.block_off) <= 0.05 and alarms(3 * thresholds.block_off) == 1

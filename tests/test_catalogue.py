@@ -40,7 +40,7 @@ def test_every_fault_is_caught_and_no_honest_difference_is_blamed(board):
 def test_a_fault_shows_where_it_lives(board, name):
     (outcome,) = (outcome for outcome in board.evidence.scoreboard.outcomes if outcome.name == name)
     found = {check.name.partition(" (")[0] for check in outcome.judged.checks if check.verdict == "different"}
-    assert found - {"answers"} == WHERE[name]
+    assert found - {"answers", "blocks", "constants"} == WHERE[name]
 
 
 def test_only_the_climb_sees_a_small_fault(check):

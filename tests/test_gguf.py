@@ -42,10 +42,12 @@ def judge(check, sensitive):
 
 @needs_llama_cpp
 class TestLlamaCpp:
-    def test_an_honest_file_passes_on_its_own_weights_and_the_budget_holds_their_loss(self, files, judge):
+    def test_an_honest_file_passes_on_its_own_weights_and_the_budget_holds_their_loss(self, files, judge, sensitive):
         with llama_cpp(files["honest"], dtype="float16") as url:
             result = judge(url, budget=10, memory_gb=NOTHING_FITS)
             assert "forward pass (float16)" in failing(judge(url))
+            with pytest.raises(ParityError, match="set served_model"):
+                judge(url, candidate_model=sensitive)
             assert failing(judge(url, candidate_model=files["honest"])) == {"budget (float16)"}
         assert result.verdict == "equivalent" and "could hide" not in result.sentence and noted(result, "in 8 bits")
         assert 0.5 < result.analyses[0].ratio() < 1.5
@@ -57,7 +59,7 @@ class TestLlamaCpp:
 
     def test_a_budget_hides_no_doubled_rope_base(self, files, judge):
         with llama_cpp(files["rope"]) as url:
-            result = judge(url, dtype="float32", budget=10, diagnose=True)
+            result = judge(url, budget=10, diagnose=True)
         assert "forward pass (float16)" in failing(result) and "budget (float16)" not in failing(result)
         assert "RoPE base 2" in " ".join(result.causes)
 

@@ -99,7 +99,7 @@ def test_the_verdict_comes_first_and_no_progress_is_left(faulty):
     notebook = nbformat.read(faulty[1] / "report.ipynb", 4)
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
     assert outputs[0].data["text/plain"].startswith("different: ")
-    assert sum("image/png" in output.get("data", {}) for output in outputs) == 6
+    assert sum("image/png" in output.get("data", {}) for output in outputs) == 7
     assert not re.search(r"scoring: |<progress|widget|papermill|start_time|UserWarning", nbformat.writes(notebook))
 
 

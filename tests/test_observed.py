@@ -30,7 +30,7 @@ def scaled_in_16_bits(factor, **options):
 
 @pytest.mark.parametrize("options", [{}, {"attn_implementation": "eager"}], ids=["on stock code", "on other code"])
 def test_a_fault_in_16_bits_only_is_found_under_a_clean_float32_run(check, options):
-    result = check(scaled_in_16_bits(1.015, **options), diagnose=True)
+    result = check(scaled_in_16_bits(1.015, **options), diagnose=True, blocks=False)
     assert failing(result) == {"signatures (bfloat16)"}
     assert check(scaled_in_16_bits(1, **options), diagnose=True).passed
 

@@ -55,6 +55,7 @@ def test_four_bits_are_caught_within_100_tokens(evidence):
 
 
 def test_our_misses_are_shown_beside_the_peers(evidence):
+    outcome(evidence, "frequencies_in_16_bits").alone.checks = said("equivalent")
     result = judge(evidence)
     assert noted(result, "Without a float32 run, these faults were not caught: frequencies_in_16_bits")
     assert scoreboard.misses(result).frame["fault"].tolist() == ["frequencies_in_16_bits"]
@@ -100,6 +101,7 @@ def test_a_doubt_is_a_catch_only_of_an_idle_path_whose_control_passes(evidence):
 def test_a_catch_by_a_known_signature_is_counted_apart(evidence):
     outcome(evidence, "rope_base").alone.checks = [Check("signatures (bfloat16)", "different", "")]
     outcome(evidence, "four_bits").alone.checks = said("different")
+    outcome(evidence, "frequencies_in_16_bits").alone.checks = said("equivalent")
     result = judge(evidence)
     assert "1 of the 2 in the forward pass, 1 of them only as known suspects" in result.sentence
     assert scoreboard.peers(result).frame["caught in 16 bits"].tolist()[:2] == ["2 of 3", "1 of 3"]
@@ -148,7 +150,7 @@ def test_the_first_cases_are_judged_as_a_shorter_workload_is(check, workload):
     question = {"state": "The parcel is late.", "question": "Is it urgent?", "type": "yes_no"}
     cases = [{"prompt": "One fine day"}, question, {"prompt": "SELECT name FROM"}, question | {"state": "All is well."}]
     whole, short = (
-        check(plants.eager_attention, workload=workload(*part), dtype="float32", max_tokens=3)
+        check(plants.eager_attention, workload=workload(*part), dtype="float32", max_tokens=3, blocks=False)
         for part in (cases, cases[:3])
     )
     cut = judge(first_cases(whole.evidence, 3))

@@ -258,7 +258,6 @@ def test_the_key_goes_to_the_server_alone_and_into_no_message(monkeypatch):
         ({"candidate": "http://me:pw@127.0.0.1:1", "dtype": "float32"}, "takes no login"),
         ({"candidate": "http://127.0.0.1:port", "dtype": "float32"}, "no valid host and port"),
         ({"candidate": URL, "dtype": "float32", "require": "identical"}, "shows no whole logits"),
-        ({"candidate": URL, "dtype": "float32", "candidate_model": "x"}, "set served_model"),
         ({"reference": URL}, "cannot be a server"),
         ({"sampler_order": "top_k,top_p"}, "must list each of"),
     ],

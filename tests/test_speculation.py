@@ -84,7 +84,7 @@ def test_a_stop_is_not_left_to_the_prefill(speculate):
 def test_a_cache_that_transformers_does_not_rewind(speculate, monkeypatch):
     monkeypatch.setattr("transformers.cache_utils.DynamicLayer.crop", lambda layer, count: None)
     monkeypatch.setattr("parity_lib.techniques.speculative.on_torch.has_rows", lambda model: False)
-    assert failing(speculate(plants.stock)) - {STOP} == {ALONE}
+    assert failing(speculate(plants.stock)) - {STOP} == {ALONE, "blocks (float32)"}
 
 
 @pytest.mark.parametrize(

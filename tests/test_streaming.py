@@ -92,7 +92,8 @@ def test_an_honest_path_keeps_its_figures_and_is_told_what_was_left_out(check, e
     monkeypatch.setenv("PARITY_CACHE", str(tmp_path))
     result = check("torch+eager", memory_gb=NOTHING_FITS, latency=True)
     assert result.verdict == "equivalent" and "decoding alone (float32)" not in verdicts(result)
-    assert len(result.checks) == len(eager.checks) - 2 and set(result.checks) <= set(eager.checks)
+    assert len(result.checks) == len(eager.checks) - 2
+    assert {each.name for each in set(result.checks) - set(eager.checks)} == {"blocks (float32)"}  # with no decoding
     assert noted(result, "streamed and did not decode") and noted(result, "both models must be held at once")
 
 
@@ -107,7 +108,7 @@ def test_a_fault_is_caught_and_located_but_no_suspect_is_tried(check):
 
 
 def test_a_float32_run_that_cannot_fit_is_left_out(check):
-    result = check("mlx", memory_gb=NOTHING_FITS, max_tokens=8, diagnose=True)
+    result = check("mlx", memory_gb=NOTHING_FITS, max_tokens=8, diagnose=True, blocks=False)
     assert [each.precision for each in result.analyses] == ["bfloat16"]
     assert noted(result, "not run in float32: that needs about") and noted(result, "Signatures were not checked")
 

@@ -11,7 +11,12 @@ from parity_lib.faults.registry import faults
 SMALL = tiny.DECODER | {"hidden_size": 48, "intermediate_size": 20, "num_hidden_layers": 2, "head_dim": 8}
 SMALL |= {"initializer_range": 0.3, "vocab_size": 50}
 SCALED = {"rope_type": "linear", "factor": 2.0, "rope_theta": 500_000.0}
+YARN = {"rope_type": "yarn", "factor": 4.0, "rope_theta": 1e4, "original_max_position_embeddings": 256}
+LONG = {"rope_type": "longrope", "rope_theta": 1e4, "short_factor": [1.0] * 4, "long_factor": [4.0] * 4}
 ARCHITECTURES = {
+    "Qwen2ForCausalLM": SMALL | {"rope_parameters": YARN},
+    "Phi3ForCausalLM": SMALL
+    | {"rope_parameters": LONG, "original_max_position_embeddings": 256, "pad_token_id": 2, "hidden_size": 64},
     "LlamaForCausalLM": SMALL | {"rope_parameters": SCALED, "tie_word_embeddings": False},
     "MixtralForCausalLM": SMALL | {"num_local_experts": 4, "num_experts_per_tok": 2, "sliding_window": 20},
     "Qwen3ForCausalLM": SMALL,
@@ -45,11 +50,12 @@ def test_a_fault_takes_effect_and_is_undone(models, name):
     applicable = [model for model in models.values() if FORWARD[name].applies(model)]
     assert applicable
     for model in applicable:
-        right = model(IDS).logits
+        ids = IDS[:, :200] if name == "longrope_always_long" else IDS
+        right = model(ids).logits
         with FORWARD[name].planted(model):
-            wrong = model(IDS).logits
+            wrong = model(ids).logits
         assert torch.equal(wrong, right) == (name == "float16_overflow"), type(model)
-        assert torch.equal(model(IDS).logits, right)
+        assert torch.equal(model(ids).logits, right)
 
 
 @pytest.mark.parametrize("name", ["rope_base", "rope_pair_layout", "attention_scale", "norm_epsilon", "activation"])

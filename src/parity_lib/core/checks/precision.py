@@ -7,7 +7,7 @@ from parity_lib.common.wording import figure
 from parity_lib.core.checks.analysis import Analysis
 from parity_lib.core.verdicts import Check, is_pass, worst
 
-BLOCKS_WOULD_SHOW = ", unless a block shows it"
+ANOTHER_CHECK = ", unless another check shows it"
 
 
 def settle_precision(analyses: list[Analysis]) -> tuple[list[Analysis], Check | None]:
@@ -58,7 +58,7 @@ def precision_notes(analyses: list[Analysis]) -> list[str]:
     if (hidden := _could_hide(analyses)) is not None:
         notes.append(
             f"The candidate's logic was not checked in float32. A fault that adds less than {figure(hidden)} nats of "
-            f"mean KL could hide under {first.precision} rounding{BLOCKS_WOULD_SHOW if _vouched_for(first) else ''}."
+            f"mean KL could hide under {first.precision} rounding{ANOTHER_CHECK if _vouched_for(first) else ''}."
         )
     return notes
 

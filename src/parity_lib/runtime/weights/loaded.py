@@ -95,13 +95,20 @@ def changed_tensors(runner: Runner, source: Checkpoint, folder: Path) -> list[Te
     return found
 
 
-def take_tensors(model: Any, folder: Path, names: Collection[str], stack: ExitStack) -> int:
-    """Put those that were written in a torch model, until the stack closes. In place, so that tied ones stay tied."""
+def take_tensors(
+    model: Any, folder: Path, names: Collection[str], stack: ExitStack, beyond: Precision = "float32"
+) -> int:
+    """Put those that were written in a torch model, until the stack closes. In place, so that tied ones stay tied.
+
+    It takes only the change that goes `beyond` the rounding of its own values.
+    """
     wanted, taken = set(map(bare, names)), 0
     for name, parameter in model.named_parameters(remove_duplicate=False):
         if bare(name) in wanted and (path := folder / f"{bare(name)}.safetensors").exists():
             stack.callback(setattr, parameter, "data", parameter.data)
-            parameter.data, taken = parameter.new_tensor(load_file(path)["value"]), taken + 1
+            own = to_float32(parameter)
+            parameter.data = parameter.new_tensor(load_file(path)["value"] + (own - rounded(own, beyond)))
+            taken += 1
     return taken
 
 
@@ -126,5 +133,8 @@ def tensor_diff(name: str, stored: Stored, values: Array, precision: Precision |
         and found.get("amount", 1) >= FEW
     )
     if found["fate"] not in SUSPICIOUS or slight:
+        return None
+    pairs = zip(stored.chunks(), Stored.of(values).chunks(), strict=True)
+    if all(np.allclose(*pair, rtol=EPSILON[precision or "float32"], atol=2**-24) for pair in pairs):  # rounded twice
         return None
     return TensorDiff(name=name, size=values.size, dimensions=values.ndim, formats=(stored.format, precision), **found)

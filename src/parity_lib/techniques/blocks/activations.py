@@ -54,6 +54,9 @@ class Activations:
     def width(self) -> int:
         return self.stretches[EMBEDDINGS][0].width
 
+    def ran(self, layer: int) -> bool:
+        return layer < len(self.layers) and self.layers[layer].path in self.blocks
+
     def __getitem__(self, name: str) -> Array:
         return np.concatenate([read(self.path, each) for each in self.stretches[name]])
 

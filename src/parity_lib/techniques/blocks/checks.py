@@ -6,12 +6,11 @@ import numpy as np
 
 from parity_lib.common.wording import count, figure
 from parity_lib.core.evidence.records import Comparison, Evidence
-from parity_lib.core.passes import ALONE, BATCH
 from parity_lib.core.verdicts import Check, Verdict
 from parity_lib.techniques.blocks.evidence import BLOCKS, Block, Blocks, Constant
 from parity_lib.techniques.blocks.parameters import BlockThresholds
 from parity_lib.techniques.blocks.probes import SMALL
-from parity_lib.techniques.blocks.slices import failing_blocks, in_another_basis, standing_out
+from parity_lib.techniques.blocks.slices import failing_blocks, gross_positions, in_another_basis, standing_out
 
 CHECKS = ("blocks", "constants", "leads")
 NOT_FINITE = 1e12
@@ -22,7 +21,7 @@ class Judged:
 
     def __init__(self, evidence: Evidence, comparison: Comparison, blocks: Blocks) -> None:
         self.blocks, self.comparison, self.precision = blocks, comparison, comparison.precision
-        self.thresholds = BlockThresholds.of(evidence.thresholds)
+        self.inputs, self.thresholds = evidence.inputs, BlockThresholds.of(evidence.thresholds)
         self.limit = self.thresholds.block_ratio[self.precision]
         self.failing = failing_blocks(blocks, self.precision, self.thresholds)
         self.comparable = not in_another_basis(blocks, self.failing, self.thresholds)
@@ -33,10 +32,29 @@ class Judged:
         ]
 
     @property
+    def strays(self) -> list[Block]:
+        """Those that are far off at some position. In a mixture, that may be a tie that was not found."""
+        gross = gross_positions(self.blocks, self.precision, self.thresholds)
+        return [each for each, stray in zip(self.blocks.blocks, gross, strict=True) if stray.any()]
+
+    @property
     def unwatched(self) -> list[str]:
-        """The usual passes of decoding that it made, and that did not show its blocks."""
-        watched = {each.pass_id for each in self.blocks.sequences}
-        return [spec.name for spec in (ALONE, BATCH) if self.comparison.find(spec.id) and spec.id not in watched]
+        """The passes that it made, and whose blocks were not watched as far as they went."""
+        inputs, found = self.inputs, []
+        for pass_ in (each for each in self.comparison.compared if not each.spec.action_head):
+            watched = [each for each in self.blocks.sequences if each.pass_id == pass_.pass_id]
+            if pass_.spec.kind == "prefill":
+                needed, reached = (
+                    (len(item.span(inputs).ids) for item in pass_.items),
+                    (each.length for each in watched),
+                )
+            else:
+                needed, reached = (
+                    (len(item.tokens) for item in pass_.items),
+                    (each.length - each.prompt + 1 for each in watched),
+                )
+            found += [pass_.spec.name] if max(needed, default=0) > max(reached, default=0) else []
+        return found
 
     @property
     def vouches(self) -> bool:
@@ -44,7 +62,7 @@ class Judged:
         blocks = self.blocks
         layers = {each.layer for each in blocks.blocks if each.kind == "layer"}
         enough = blocks.log_ratios.shape[1] >= self.thresholds.block_positions and 2 * len(layers) > blocks.layers
-        return blocks.reproduces and enough and not (self.failing or self.unwatched or blocks.skipped)
+        return blocks.reproduces and enough and not (self.failing or self.strays or self.unwatched or blocks.skipped)
 
     def checks(self, passing: Verdict) -> Iterator[Check]:
         def check(name: str, verdict: Verdict, reason: str) -> Check:
@@ -60,9 +78,11 @@ class Judged:
             yield check("blocks", passing, self._summary())
         if constants := self.blocks.constants:
             yield check("constants", blamed, f"it {constant_claim(constants[0])}, {measured_on(constants)}")
-        elif compared := self.blocks.constants_compared:
-            reason = f"the epsilon, activation or RoPE frequencies of {count(compared, 'module')} are the reference's"
-            yield check("constants", passing, f"on inputs that would show a difference, {reason}")
+        elif compared := [
+            f"{kind} ({count(number, 'module')})" for kind, number in self.blocks.constants_compared.items() if number
+        ]:
+            reason = f"on inputs that would show a difference, these are the reference's: {', '.join(compared)}"
+            yield check("constants", passing, reason)
         for kind, (block, ratio) in self.shown_leads.items():
             reason = (
                 f"it loaded other {kind} than the reference ({self._leads(kind)}), and in {block} they cause an error"
@@ -92,6 +112,8 @@ class Judged:
         where = count(blocks.log_ratios.shape[1], "position") + (
             f", {steps} of them steps of decoding" if steps else ""
         )
+        mixtures = np.isnan(blocks.ratios[[each.experts and each.kind == "block" for each in blocks.blocks]])
+        where += f", less the {mixtures.mean():.0%} at a router's tie in a mixture" if mixtures.any() else ""
         return (
             f"{count(len(blocks.blocks), 'block')}, each given the candidate's own input at {where}; the largest "
             f"median error is {figure(usual.max())} times the floor (the limit is {figure(self.limit)}), so a fault "
@@ -124,7 +146,14 @@ class Judged:
                 f"{blocks.merged[0]}. Each was judged with the next."
             )
         if self.unwatched:
-            yield f"Its blocks could not be watched in {' or in '.join(self.unwatched)}."
+            yield f"Its blocks were not watched, or not all the way, in these passes: {', '.join(self.unwatched)}."
+        if not self.failing and (strays := self.strays):
+            yield (
+                f"At too few positions to count as a fault, the error of {count(len(strays), 'block')} is far over "
+                f"the limit in {self.precision}, first {strays[0].name}. In a mixture, a tie of the router does that."
+            )
+        if unmeasured := [kind for kind, compared in blocks.constants_compared.items() if not compared]:
+            yield f"These constants could not be measured in any of its modules: {', '.join(unmeasured)}."
         if self.coarse:
             yield (
                 f"In {self.precision}, rounding moves {count(len(self.coarse), 'block')} by over "

@@ -6,12 +6,12 @@ from pathlib import Path
 import numpy as np
 from safetensors.numpy import load_file
 
+from parity_lib.common.precision import Precision
 from parity_lib.core.evidence.inputs import Inputs
 from parity_lib.core.evidence.trace import ScoringRequest
-from parity_lib.core.passes import ALONE, BATCH, FORWARD
+from parity_lib.core.passes import ALONE, BATCH, FORWARD, PassSpec
 from parity_lib.runtime.candidate import Candidate
 from parity_lib.runtime.checkpoint import Checkpoint
-from parity_lib.runtime.outputs import decodable
 from parity_lib.runtime.sides import checkpoint_of
 from parity_lib.runtime.tensor_files import read_tensors
 from parity_lib.runtime.weights.compare import EMBEDDINGS
@@ -23,7 +23,7 @@ from parity_lib.techniques.blocks.watch import digest_unwatched, watch_decoding,
 
 LONGEST, ENOUGH = 512, 96
 """In tokens: the most of a case that is watched, and the fewest that short cases are added up to."""
-STEPS, ROWS, ALTERED_TOKENS = 8, 3, 32
+ALTERED_TOKENS = 32
 ALTERED = "tokens with other embeddings"
 
 
@@ -68,12 +68,11 @@ def collect(candidate: Candidate) -> Collected:
         found.reproduces = all(same)
         if inputs.task in ("causal", "masked") and (ids := _altered_tokens(found, source)):
             found.seen += filter(None, worker.apply(watch_forward, ALTERED, ScoringRequest(ids), path)[:1])
-    decoded = {item.case for item in decodable(inputs)}
-    prompts = [inputs.cases[at] for at in by_length if at in decoded and len(inputs.cases[at].ids) <= LONGEST]
-    sampling = replace(candidate.greedy, max_tokens=min(STEPS, candidate.greedy.max_tokens), stop_ids=())
-    for spec, cases in ((ALONE, prompts[:1]), (BATCH, prompts[1:ROWS] + prompts[:1])):
+    sampling = replace(candidate.greedy, stop_ids=())
+    for spec, cases in _decoded(inputs, by_length, candidate.run.asked).items():
         if cases and candidate.run.find(spec.id):
-            found.seen += worker.apply(watch_decoding, spec.id, {case.id: case.ids for case in cases}, sampling, path)
+            prompts = {inputs.cases[at].id: inputs.cases[at].ids for at in cases}
+            found.seen += worker.apply(watch_decoding, spec.id, prompts, sampling, path)
     if found.seen and candidate.loaded.scores:
         found.short = whole(inputs.span(next((at for at in by_length if len(inputs.cases[at].ids) > 3), by_length[-1])))
         found.constants = worker.apply(measure_constants, found.short)
@@ -85,6 +84,14 @@ def _scored(inputs: Inputs, by_length: list[int]) -> list[int]:
     others = by_length[:-1][len(by_length) // 4 :]
     tokens = np.cumsum([len(inputs.cases[at].ids) for at in (by_length[-1], *others)])
     return [by_length[-1], *others[: max(1, int(np.searchsorted(tokens, ENOUGH)))]]
+
+
+def _decoded(inputs: Inputs, by_length: list[int], asked: Precision) -> dict[PassSpec, list[int]]:
+    """The longest prompt alone, and a full batch of short ones. In float32 the outputs show enough, and few will do."""
+    cases = [at for at in by_length if inputs.cases[at].decode and len(inputs.cases[at].ids) <= LONGEST]
+    if asked == "float32":
+        return {ALONE: cases[:1], BATCH: cases[1::-1]}
+    return {ALONE: cases[-1:], BATCH: cases[1 : BATCH.batch] + cases[:1]}
 
 
 def _altered_tokens(found: Collected, source: Checkpoint) -> tuple[int, ...]:

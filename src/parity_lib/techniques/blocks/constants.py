@@ -24,8 +24,9 @@ from parity_lib.techniques.blocks.layout import Layout
 
 EPSILONS_ALIKE, INPUTS_ALIKE, FREQUENCIES_ALIKE = 1.06, 1.25, 1.02
 """As factors: of the epsilon plus the square of the probe, of a norm's usual input, and of a frequency."""
-LEAST_ANGLE = 1e-7
-"""A table in float16 holds no smaller sine."""
+LEAST_ANGLE = 3e-6
+"""A table in float16 holds a smaller sine to less than that."""
+KINDS: dict[type, str] = {float: "norm epsilon", str: "activation", tuple: "RoPE frequency"}
 PROBES = (probes.epsilon, probes.activation, probes.frequencies_of_tables, probes.frequencies_of_rotation)
 
 
@@ -51,7 +52,7 @@ def measure_constants(runner: Runner, span: ScoringRequest) -> list[Measured]:
         if call in tried or not floats(given):
             return
         tried.add(call)
-        values = to_float32(floats(given)[0])
+        values = np.sum([to_float32(each) for each in floats(given) if each.shape == floats(given)[0].shape], axis=0)
         for probe in PROBES:
             with suppress(Exception), np.errstate(all="ignore"):  # a kernel may take no other input than its usual one
                 if (value := probe(named.module, given)) is not None:
@@ -65,11 +66,15 @@ def measure_constants(runner: Runner, span: ScoringRequest) -> list[Measured]:
     return found
 
 
-def differing(theirs: list[Measured], ours: list[Measured]) -> tuple[list[Constant], int]:
+def differing(theirs: list[Measured], ours: list[Measured]) -> tuple[list[Constant], dict[str, int]]:
     """The candidate's constants that no such module of the reference has, and how many could be compared."""
     pairs = [(each, alike) for each in theirs if (alike := [own for own in ours if _stands_for(each, own)])]
     found = [[_difference(each, own) for own in alike] for each, alike in pairs]
-    return [*_first_input(theirs, ours), *(each[0] for each in found if all(each) and each[0])], len(pairs)
+    compared = {
+        KINDS[kind]: sum(type(each.value) is kind for each, _ in pairs)
+        for kind in dict.fromkeys(type(own.value) for own in ours)
+    }
+    return [*_first_input(theirs, ours), *(each[0] for each in found if all(each) and each[0])], compared
 
 
 def _within(first: float, second: float, factor: float) -> bool:

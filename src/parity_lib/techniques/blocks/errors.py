@@ -26,6 +26,8 @@ class Compared:
     error: Array
     size: Array
     """Of the output itself."""
+    without_offsets: Array
+    """The error less what all channels or all positions have in common."""
     kept: Stretch | None = None
     """Where the reference's output is."""
     rescaled: bool = False
@@ -49,11 +51,15 @@ def difference(block: Block, expected: Array, other: Array) -> Array:
 def compare(block: Block, expected: Array, other: Array, kept: Stretch | None = None) -> Compared:
     """A position that the reference cannot compute, since its input is broken already, has no error of its own."""
     with np.errstate(all="ignore"):
-        weights = weights_of(block, expected)
-        error = np.nan_to_num((weights * np.square(difference(block, expected, other))).mean(1), nan=HUGE, posinf=HUGE)
+        weights, found = weights_of(block, expected), difference(block, expected, other)
+        error = np.nan_to_num((weights * np.square(found)).mean(axis=1), nan=HUGE, posinf=HUGE)
+        rest = error
+        if kept:  # a floor needs none
+            found -= found.mean(axis=1, keepdims=True)
+            rest = (weights * np.square(found - found.mean(axis=0))).mean(axis=1)
         written = np.maximum(np.abs(expected), np.abs(other).clip(max=256)) if block.kind == "head" else expected
         size = np.nan_to_num((weights * np.square(written)).mean(axis=1), posinf=0)
-    return Compared(np.where(np.isfinite(expected).all(axis=1), error, np.nan), size, kept)
+    return Compared(np.where(np.isfinite(expected).all(axis=1), error, np.nan), size, rest, kept)
 
 
 def candidate_errors(

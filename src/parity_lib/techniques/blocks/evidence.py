@@ -72,12 +72,17 @@ class Blocks(BaseModel):
     """`[block, position]`, with the sequences end to end: the error over the floor. NaN is not measured."""
     floors: np.ndarray
     """Each block's usual floor, as a share of its output."""
+    peaks: np.ndarray
+    """Each block's highest floor at any position, as a multiple of its usual one."""
+    skipped: list[int] = []
+    """The layers that it was not seen to run."""
     merged: list[str] = []
     """Those whose output the port defines otherwise. Each is judged as a part of the next."""
     reproduces: bool = False
     """Whether its forward pass gave the same bits while it was watched."""
     constants: list[Constant] = []
-    constants_compared: int = 0
+    constants_compared: dict[str, int] = {}
+    """For each kind that the reference has, in how many of the candidate's modules it could be measured."""
     leads: Leads = Leads()
 
     @property
@@ -88,12 +93,6 @@ class Blocks(BaseModel):
     def usual(self) -> Array:
         """Each block's median ratio."""
         return np.ma.median(np.ma.masked_invalid(self.ratios), axis=1).filled(0)
-
-    @property
-    def skipped(self) -> list[int]:
-        """The layers that it was not seen to run."""
-        ran = {each.layer for each in self.blocks}
-        return [] if self.merged else [layer for layer in range(self.layers) if layer not in ran]
 
 
 BLOCKS = Slot[Blocks | None]("block_errors", Blocks | None)

@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from parity_lib.common.arrays import Array
+from parity_lib.common.precision import Precision
 from parity_lib.faults.registry import suspects
 from parity_lib.runtime import memory
 from parity_lib.runtime.runner import Runner
@@ -29,7 +30,13 @@ def explained_by(leads: Leads, collected: Collected, measurement: BlockMeasureme
     slight = [each.name for each in changed if (each.distance or 1) < SLIGHT]
     groups = {"tensors": slight, "far tensors": [each.name for each in changed if each.name not in slight]}
     values = {name: theirs for name, (_, theirs) in leads.settings.items()}
-    job = partial(_errors_with, seen=measurement.seen[0], merged=measurement.merged, folder=collected.folder)
+    job = partial(
+        _errors_with,
+        seen=measurement.seen[0],
+        merged=measurement.merged,
+        folder=collected.folder,
+        precision=measurement.precision,
+    )
     jobs = {"settings": partial(job, values=values, tensors=[])} if values else {}
     jobs |= {kind: partial(job, values={}, tensors=names) for kind, names in groups.items() if names}
     explained = {}
@@ -59,12 +66,13 @@ def _errors_with(
     seen: Activations,
     merged: frozenset[str],
     folder: Path,
+    precision: Precision,
     values: dict[str, Value],
     tensors: list[str],
 ) -> dict[Block, Compared]:
     """Empty if the reference can take none of them."""
     with ExitStack() as stack:
-        taken, left = take_tensors(runner.model, folder, tensors, stack), dict(values)
+        taken, left = take_tensors(runner.model, folder, tensors, stack, precision), dict(values)
         for entry in suspects().values() if values else ():
             if entry.knob and (value := left.get(entry.knob.setting or "")) and entry.takes(runner.model, value):
                 stack.enter_context(entry.planted(runner.model, left.pop(str(entry.knob.setting))))

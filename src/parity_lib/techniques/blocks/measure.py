@@ -25,7 +25,7 @@ from parity_lib.techniques.blocks.slices import failing_blocks, in_another_basis
 
 LEAST_ROUNDINGS = 3
 """No floor is under the cost of rounding a block's output so many times. In float32 a sum rounds once for each term."""
-FITS_BETTER, MOST_MERGES = 0.95, 4
+FITS_BETTER, MOST_MERGES, FEWEST_POSITIONS = 0.95, 4, 8
 WIDEST_SHIFT = 1e4
 """A shift of the positions that moves a block by this many times its float64 error is no rounding."""
 JITTER = 4
@@ -110,7 +110,9 @@ class BlockMeasurement:
             self.merged |= found
             self.make(self.visits())
             failing = failing_blocks(blocks := self._blocks(), self.precision, BlockThresholds())
-        if failing and self.merged and in_another_basis(first, at_first, BlockThresholds()):
+        # If a block that passed now fails, what was merged into it was no convention.
+        passed = not {each.block for each in failing} <= {each.block for each in at_first}
+        if failing and self.merged and (passed or in_another_basis(first, at_first, BlockThresholds())):
             self.merged = frozenset()
             self.make(self.visits())
             blocks = first
@@ -122,12 +124,27 @@ class BlockMeasurement:
 
         If it fits better when it is not, the port only rescales that output, or ends the block elsewhere.
         """
+        if found := {block.name for block in failing if self._is_rescaled_or_offset(block)}:
+            return found
         unpatched = self.merged | {each.name for each in failing}
         jobs = [partial(candidate_errors, seen=each, unpatched=unpatched) for each in self.seen]
         free: list[dict[Block, Compared]] = []
         self.make([self.visit(self.exact, lambda: jobs, free.extend)])
-        found = {block.name for each in self.errors for block in failing & each.keys() if each[block].rescaled}
-        return found or {name for index, each in enumerate(free) for name in self._misleading(index, each, failing)}
+        return {name for index, each in enumerate(free) for name in self._misleading(index, each, failing)}
+
+    def _is_rescaled_or_offset(self, block: Block) -> bool:
+        """A norm undoes a scale and may undo a mean, and a bias can be added anywhere before it is used."""
+        limit = BlockThresholds().block_ratio[self.precision]
+        index = max(
+            (at for at, each in enumerate(self.errors) if block in each), key=lambda at: len(self.seen[at].span.ids)
+        )
+        found, floor = self.errors[index][block], self.floor(index, block)
+        if found.rescaled or block.kind == "head" or len(floor) < FEWEST_POSITIONS:
+            return found.rescaled
+        return bool(
+            np.quantile(found.without_offsets / floor, 0.9) < limit**2 < _median(found.error / floor)
+            and _median(found.without_offsets / found.error) < 0.25
+        )
 
     def _misleading(self, sequence: int, free: dict[Block, Compared], failing: set[Block]) -> Iterator[str]:
         """At most one in each layer: the others may fail only because of it."""
@@ -178,6 +195,8 @@ class BlockMeasurement:
             ],
             log_ratios=(np.log(np.maximum(errors / floors, 1e-6)) / 2).astype(np.float16),
             floors=np.sqrt(np.nanmedian(floors, axis=1)).astype(np.float32),
+            peaks=np.sqrt(np.nanmax(floors, axis=1) / np.nanmedian(floors, axis=1)).astype(np.float32),
+            skipped=[at for at in range(self.layers) if not any(each.ran(at) for each in self.seen)],
             merged=sorted(self.merged),
         )
 

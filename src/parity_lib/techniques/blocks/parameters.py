@@ -16,6 +16,8 @@ class BlockThresholds(Thresholds):
     """The most that an honest block is off, as a share of the positions."""
     experts_off: float = 0.15
     """The same for a mixture in 16 bits, where not every tie of its router is found."""
+    gross: float = 4.0
+    """A dense block with two positions at this many times the limit is `different`, however few of all they are."""
     block_false_alarm: float = 0.001
     """The chance, shared among all slices of all blocks, of calling a path at that share `different`."""
     block_positions: int = 32

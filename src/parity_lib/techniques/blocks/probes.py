@@ -38,14 +38,21 @@ def _one_tensor(given: list[Any]) -> Any:
 
 
 def epsilon(module: Any, given: list[Any]) -> float | None:
-    """A norm multiplies an input of the size s by 1 / sqrt(s**2 + epsilon). Its bias is the same for both signs."""
-    if (like := _one_tensor(given)) is None:
+    """A norm multiplies an input of the size s by 1 / sqrt(s**2 + epsilon). Its bias is the same for both signs.
+
+    One that first adds a residual is given 0 for that.
+    """
+    if not 0 < len(tensors := floats(given)) <= 2:
         return None
+    like = tensors[0]
     x = np.resize([1.0, -1.0], tuple(like.shape)) * np.random.default_rng(0).uniform(0.5, 1.5, tuple(like.shape))
     x /= np.sqrt(np.square(x).mean(axis=-1, keepdims=True))
 
+    def normalised(size: float) -> Array:
+        return to_float32(floats(module(_as(like, size * x), *(_as(each, 0 * x) for each in tensors[1:])))[0])
+
     def response(size: float) -> Array:
-        return to_float32(module(_as(like, size * x))).astype(float) - to_float32(module(_as(like, -size * x)))
+        return normalised(size).astype(float) - normalised(-size)
 
     if not np.linalg.norm(response(2) - (large := response(1))) < 0.05 * np.linalg.norm(large):
         return None

@@ -53,6 +53,12 @@ def _slices(blocks: Blocks) -> tuple[dict[str, Array], Array]:
     return {words: rows for words, rows in slices.items() if words in distinct.values()}, owner
 
 
+def gross_positions(blocks: Blocks, precision: Precision, thresholds: BlockThresholds) -> Array:
+    """Far over the limit, and over it even beside the block's worst floor, as at the edge of a tile."""
+    least = thresholds.block_ratio[precision] * np.maximum(thresholds.gross, blocks.peaks)
+    return np.nan_to_num(blocks.ratios) > least[:, None]
+
+
 def failing_blocks(blocks: Blocks, precision: Precision, thresholds: BlockThresholds) -> list[Failing]:
     """A binomial test, since rounding has heavy tails and a count does not feel them. In the order of running."""
     (slices, owner), ratios = _slices(blocks), blocks.ratios
@@ -61,15 +67,15 @@ def failing_blocks(blocks: Blocks, precision: Precision, thresholds: BlockThresh
     routed = np.array([[each.experts and precision != "float32"] for each in blocks.blocks])
     chances = special.bdtrc(counts - 1, totals, np.where(routed, thresholds.experts_off, thresholds.block_off))
     shown = chances < thresholds.block_false_alarm / chances.size
+    gross = gross_positions(blocks, precision, thresholds) & ~routed
     found = []
-    for row in np.flatnonzero(shown.any(axis=1)):
+    for row in np.flatnonzero(shown.any(axis=1) | (gross.sum(axis=1) > 1)):
         shares = np.where(shown[row], counts[row] / np.maximum(totals[row], 1), 0)
         best = int(np.argmax(shares >= 0.7 * shares.max()))  # a narrower slice is named only if it is much clearer
         where, there = [*slices][best], off[row] & members[:, best].astype(bool)
+        there = there if shown[row].any() else gross[row]
         sequence, ratio = int(np.bincount(owner[there]).argmax()), float(np.median(ratios[row, there]))
-        found.append(
-            Failing(blocks.blocks[row], where, sequence, int(counts[row, best]), int(totals[row, best]), ratio)
-        )
+        found.append(Failing(blocks.blocks[row], where, sequence, int(there.sum()), int(totals[row, best]), ratio))
     return found
 
 

@@ -78,32 +78,38 @@ class _Watch:
             seen = self.calls[-1].seen
             seen[path] = None if path in seen else activations.append(self.path, np.sum(terms, axis=0))
 
-    def of(self, ids: tuple[int, ...], least: int) -> dict[str, list[Stretch]]:
+    def of(self, ids: tuple[int, ...], least: int, own_row: int) -> dict[str, list[Stretch]]:
         """What was seen for as many of these tokens as one row ran, from the first on, if they are so many."""
-        streams = dict.fromkeys(
-            (key, row) for call in self.calls for key in call.ids for row in range(len(call.ids[key]))
-        )
-        found = max(([*self._follow(ids, *stream)] for stream in streams), key=_length, default=[])
+        rows = ((key, row) for call in self.calls for key in call.ids for row in range(len(call.ids[key])))
+        streams = sorted(dict.fromkeys(rows), key=lambda stream: stream[1] != own_row)
+        found = max(([*self._follow(ids, least, *stream)] for stream in streams), key=_length, default=[])
         if _length(found) < least:
             return {}
         names = [name for name in found[0][0].seen if all(call.seen.get(name) for call, _, _ in found)]
         return {name: [each.part(at, rows) for call, at, rows in found if (each := call.seen[name])] for name in names}
 
-    def _follow(self, ids: tuple[int, ...], key: tuple[str, int], row: int) -> Iterator[tuple[_Call, int, int]]:
+    def _follow(
+        self, ids: tuple[int, ...], prompt: int, key: tuple[str, int], row: int
+    ) -> Iterator[tuple[_Call, int, int]]:
         """Each call that carries the tokens on, and their place in it. Padding and rejected drafts are passed over."""
         done, rows = 0, None
         for call in (each for each in self.calls if key in each.ids and row < len(each.ids[key])):
             tokens, rest = call.ids[key][row].tolist(), list(ids[done:])
-            starts = range(1 if done else len(tokens))
-            length, at = max((shared_length(tokens[at:], rest), -at) for at in starts)
+            padding = 0 if done else shared_length(tokens, tokens[:1] * len(tokens))
+            at = max(range(padding + 1), key=lambda at: shared_length(tokens[at:], rest))
+            length = shared_length(tokens[at:], rest)
             if done and (not length or len(call.ids[key]) != rows):
                 return
             if length:
-                done, rows = done + length, len(call.ids[key])
-                yield call, row * len(tokens) - at, length
+                done, rows, after = done + length, len(call.ids[key]), tokens[at + length :]
+                yield call, row * len(tokens) + at, length
+                if after and rows > 1 and (done >= prompt or len(set(after)) > 1):  # another prompt, which begins alike
+                    return
 
-    def activations(self, case: str, pass_id: str, span: ScoringRequest, least: int) -> Activations | None:
-        layout, stretches = self.layout, self.of(span.ids, least)
+    def activations(
+        self, case: str, pass_id: str, span: ScoringRequest, least: int, row: int = 0
+    ) -> Activations | None:
+        layout, stretches = self.layout, self.of(span.ids, least, row)
         ran = [each for each in layout.layers if each.path in stretches]
         if not ran:
             return None
@@ -147,9 +153,9 @@ def watch_decoding(
     assert generate is not None
     generations = watch.during(lambda: list(generate([*prompts.values()], sampling)))
     found = []
-    for (case, prompt), generation in zip(prompts.items(), generations, strict=True):
+    for row, ((case, prompt), generation) in enumerate(zip(prompts.items(), generations, strict=True)):
         span = ScoringRequest((*prompt, *map(int, generation.tokens[:-1])), start=len(prompt))
-        if seen := watch.activations(case, pass_id, span, len(prompt)):
+        if seen := watch.activations(case, pass_id, span, len(prompt), row):
             found.append(seen)
             if (logits := getattr(generation, "logits", None)) is not None and len(generation.tokens):
                 steps = to_float32(logits)[: len(seen.span.ids) - len(prompt) + 1]

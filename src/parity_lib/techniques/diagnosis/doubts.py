@@ -74,9 +74,7 @@ def _judged(evidence: Evidence) -> Iterator[tuple[SecondLook, Judged]]:
 
 
 def _is_rounding(found: Judged) -> bool:
-    """In a mixture, a tie that was not found is a stray position too."""
-    dense = np.array([not each.experts or each.kind == "layer" for each in found.blocks.blocks])
-    return not found.failing and bool(np.nanmax(found.blocks.ratios[dense], initial=0) <= STRAY * found.limit)
+    return not found.failing and bool(np.nanmax(found.blocks.ratios, initial=0) <= STRAY * found.limit)
 
 
 def shown_to_be_rounding(evidence: Evidence) -> dict[tuple[str, str], list[int]]:
@@ -89,7 +87,7 @@ def second_checks(evidence: Evidence, passing: Verdict) -> Iterator[Check]:
             f"blocks of doubtful cases ({look.precision})",
             ", ".join(f'"{each.case}"' for each in look.blocks.sequences),
         )
-        if found.failing:
+        if found.failing and found.comparable:
             yield Check(name, "different", found.fault(), precision=look.precision)
         elif _is_rounding(found):
             pass_ = evidence.comparisons[0].find(look.pass_id)

@@ -75,9 +75,7 @@ def record_server(
         )
     weights = served_weights(server, settings)
     in_8_bits = weights is not None and isinstance(weights.source, Path) and is_packed(weights.source)
-    # In a quantized GGUF file no product is finer than 16 bits, whatever its cache and its norms are.
-    asked = "float16" if in_8_bits and settings.dtype == "float32" else settings.dtype
-    scratch_files = ScratchFiles(Scratch(), {asked: weights} if weights else {})
+    scratch_files = ScratchFiles(Scratch(), {settings.dtype: weights} if weights else {})
     with open_worker(TORCH, "model") as worker:
         words = TextCodec(worker, checkpoint)
         caller = Caller(server, probe(server, words, inputs.stop_ids, settings.dtype == "float32"), words, inputs)
@@ -92,9 +90,9 @@ def record_server(
     mixed = (found.disagreement or 0) > ServerThresholds().float32_disagreement
     lists = [output.listed for output in passes if output.listed]
     written, decimals = formats(lists) if lists else ("float32", None)
-    precision = coarsest({asked, written, server.cache, "float16" if mixed else "float32"})
+    precision = coarsest({settings.dtype, written, server.cache, "float16" if mixed or in_8_bits else "float32"})
     assert precision is not None
-    run = Run(asked=asked, precision=precision, outputs=written, passes=passes)
+    run = Run(asked=settings.dtype, precision=precision, outputs=written, passes=passes)
     run.quantized, run.rounds_activations = weights is not None, in_8_bits
     recording = Recording(
         side=_describe(server, settings),
@@ -155,7 +153,7 @@ def _score_drafter(recording: Recording, settings: Settings, scratch_files: Scra
     drafting, output = drafting_of(settings), recording.runs[0].find("sampled")
     if output is None or drafting is None or drafting.checkpoint is None:
         return
-    (folder := scratch_files.folder(recording.runs[0].asked)).mkdir()
+    (folder := scratch_files.folder(settings.dtype)).mkdir()
     with open_worker(TORCH, "drafter") as worker:
         worker.load(Load(TORCH, drafting.checkpoint, "float32", settings.device), recording.inputs)
         for item in track(output.items, "the drafter"):
