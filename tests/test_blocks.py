@@ -368,11 +368,14 @@ class TestWhatItVouchesFor:
 
     @pytest.mark.parametrize("where", ["late rows", "late steps", "past what is watched"])
     def test_what_only_the_wrecked_logits_cover_does_not_pass(self, check, wrecked, where):
+        steps = []
+
         def silenced(call):
             value = call.value.clone()
+            steps[:] = [*steps, 1] if call.query.shape[2] == 1 else []
             if where == "late rows":
                 value[4:] = 0
-            elif where == "late steps" and call.query.shape[2] == 1 and call.key.shape[2] > 285:
+            elif where == "late steps" and len(steps) > 9:
                 value[:] = 0
             elif where == "past what is watched":
                 value[:, :, 600:] = 0
