@@ -166,7 +166,8 @@ class TestLeads:
             noise = torch.randn(128, 192, generator=torch.Generator().manual_seed(0))
             site.edit(site.layers[1].mlp.down_proj, "weight", lambda own: (own * (1 + 0.009 * noise)).to(own.dtype))
 
-        result = score(planted(noisy))
+        result = score(planted(noisy), diagnose=True)
+        assert result.causes[0].startswith("The candidate's tensor model.layers.1.mlp.down_proj.weight differs")
         assert failing(result) == {"leads (bfloat16)"} and "layers.1.mlp.down_proj.weight" in result.sentence
 
     def test_an_embedding_that_no_case_has_is_tried(self, score):

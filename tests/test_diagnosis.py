@@ -5,13 +5,16 @@ import os
 import shutil
 from pathlib import Path
 
+import hybrids
 import numpy as np
 import pytest
 import tiny
 import torch
+import transformers
 from conftest import noted, reason, verdicts
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from test_quantized_models import SIZES, saved, with_doubled_rope
 
 import parity_lib
 from parity_lib.core.verdicts import Check
@@ -330,3 +333,33 @@ def test_a_signature_that_touches_few_positions_is_found_and_named(check, untrai
     result = check(hidden(FAULTS["positions_in_16_bits"], float32=False), model=untrained, diagnose=True)
     assert verdicts(result)["signatures (bfloat16)"] == "different"
     assert "like that of a path that rounds its positions to bfloat16" in said(result)
+
+
+@pytest.mark.parametrize(
+    ("changes", "words"),
+    [
+        ({"sliding_window": 17}, ["sliding window of 17 tokens where the reference has 16"]),
+        ({"sliding_window": 1024}, ["ignores the sliding window"]),
+        (
+            {"layer_types": ["full_attention", "sliding_attention"] * 2},
+            ["layer types FSFS where the reference has SFSF"],
+        ),
+        (
+            {"hidden_activation": "gelu", "query_pre_attn_scalar": 36},
+            ["activation gelu where", "scores by 0.9428 times"],
+        ),
+    ],
+    ids=["a window off by one", "a window ignored", "other layer types", "two faults at once"],
+)
+def test_a_config_that_was_misread(explain, tmp_path, changes, words):
+    own = {"num_hidden_layers": 4, "sliding_window": 16, "query_pre_attn_scalar": 32, "attn_logit_softcapping": None}
+    model = saved(transformers.Gemma2Config(**SIZES | own), tmp_path / "gemma2")
+    tiny.edit_json(shutil.copytree(model, tmp_path / "misread") / "config.json", **changes)
+    cause = explain("torch", model=model, candidate_model=tmp_path / "misread").causes[0]
+    assert all(each in cause for each in words), cause
+
+
+def test_a_norm_that_mlx_keeps_1_higher_is_no_cause(explain, tmp_path):
+    model = hybrids.untrained(tmp_path / "hybrid")
+    result = explain("mlx", model=model, candidate_model=with_doubled_rope(Path(model), tmp_path / "rope"))
+    assert "RoPE base" in result.causes[0] and "tensor" not in said(result)

@@ -54,6 +54,13 @@ def read_settings(runner: Runner) -> dict[str, Value]:
     return {_alias(name): value for name, value in _flat(given) if not IDLE.search(name)}
 
 
+def differing_settings(ours: dict[str, Value], theirs: dict[str, Value]) -> dict[str, tuple[Value, Value]]:
+    """Of those that both have."""
+    return {
+        name: (ours[name], theirs[name]) for name in sorted(ours.keys() & theirs.keys()) if ours[name] != theirs[name]
+    }
+
+
 def _flat(values: dict[Any, Any], prefix: str = "") -> Iterator[tuple[str, Value]]:
     for name, value in values.items():
         if isinstance(value, dict):

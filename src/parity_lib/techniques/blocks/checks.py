@@ -5,12 +5,12 @@ from collections.abc import Iterator
 import numpy as np
 
 from parity_lib.common.wording import count, figure
-from parity_lib.core.evidence.records import Comparison, Evidence
+from parity_lib.core.evidence.records import Comparison, Evidence, PassComparison
 from parity_lib.core.verdicts import Check, Verdict
-from parity_lib.techniques.blocks.evidence import BLOCKS, Block, Blocks, Constant
+from parity_lib.techniques.blocks.evidence import BLOCKS, Block, Blocks
 from parity_lib.techniques.blocks.parameters import BlockThresholds
-from parity_lib.techniques.blocks.probes import SMALL
 from parity_lib.techniques.blocks.slices import failing_blocks, gross_positions, in_another_basis, standing_out
+from parity_lib.techniques.blocks.wording import block_name, constant_claim, measured_on
 
 CHECKS = ("blocks", "constants", "leads")
 NOT_FINITE = 1e12
@@ -40,21 +40,16 @@ class Judged:
     @property
     def unwatched(self) -> list[str]:
         """The passes that it made, and whose blocks were not watched as far as they went."""
-        inputs, found = self.inputs, []
-        for pass_ in (each for each in self.comparison.compared if not each.spec.action_head):
-            watched = [each for each in self.blocks.sequences if each.pass_id == pass_.pass_id]
-            if pass_.spec.kind == "prefill":
-                needed, reached = (
-                    (len(item.span(inputs).ids) for item in pass_.items),
-                    (each.length for each in watched),
-                )
-            else:
-                needed, reached = (
-                    (len(item.tokens) for item in pass_.items),
-                    (each.length - each.prompt + 1 for each in watched),
-                )
-            found += [pass_.spec.name] if max(needed, default=0) > max(reached, default=0) else []
-        return found
+        passes = (each for each in self.comparison.compared if not each.spec.action_head)
+        return [each.spec.name for each in passes if not self._covers(each)]
+
+    def _covers(self, pass_: PassComparison) -> bool:
+        watched = [each for each in self.blocks.sequences if each.pass_id == pass_.pass_id]
+        if pass_.spec.kind == "prefill":
+            longest = max((each.length for each in watched), default=0)
+            return all(len(item.span(self.inputs).ids) <= longest for item in pass_.items)
+        steps = max((each.length - each.prompt + 1 for each in watched), default=0)
+        return all(len(item.tokens) <= steps for item in pass_.items)
 
     @property
     def vouches(self) -> bool:
@@ -69,18 +64,16 @@ class Judged:
             return Check(f"{name} ({self.precision})", verdict, reason, precision=self.precision)
 
         # A path that was watched in another form may have a fault that the real one has not.
-        blamed: Verdict = (
-            "different" if self.blocks.reproduces or not self.comparison.find("forward") else "inconclusive"
-        )
+        same_path = self.blocks.reproduces or not self.comparison.find("forward")
+        blamed: Verdict = "different" if same_path else "inconclusive"
         if self.failing and self.comparable:
             yield check("blocks", blamed, self.fault())
         elif self.comparable:
             yield check("blocks", passing, self._summary())
         if constants := self.blocks.constants:
             yield check("constants", blamed, f"it {constant_claim(constants[0])}, {measured_on(constants)}")
-        elif compared := [
-            f"{kind} ({count(number, 'module')})" for kind, number in self.blocks.constants_compared.items() if number
-        ]:
+        elif measured := {kind: number for kind, number in self.blocks.constants_compared.items() if number}:
+            compared = (f"{kind} ({count(number, 'module')})" for kind, number in measured.items())
             reason = f"on inputs that would show a difference, these are the reference's: {', '.join(compared)}"
             yield check("constants", passing, reason)
         for kind, (block, ratio) in self.shown_leads.items():
@@ -137,8 +130,8 @@ class Judged:
             return
         if not blocks.reproduces and self.comparison.find("forward"):
             yield (
-                "Watching its blocks changed its outputs, as it does for a compiled model. So they vouch for its logic "
-                "and not for the code that really ran."
+                "Watching its blocks changed its outputs, as it does for a compiled model. So they do not vouch for "
+                "the code that really ran."
             )
         if blocks.merged:
             yield (
@@ -171,43 +164,3 @@ class Judged:
 
 def judged(evidence: Evidence) -> list[Judged]:
     return [Judged(evidence, each, blocks) for each in evidence.comparisons if (blocks := BLOCKS.of(each))]
-
-
-def block_name(block: Block) -> str:
-    name = f"{block.name}, outside its blocks," if block.kind == "layer" else block.name
-    own = block.theirs and block.theirs.rpartition(".")[2] != block.name.rpartition(".")[2]
-    return f"{name} (its {block.theirs})" if own else name
-
-
-def constant_claim(constant: Constant) -> str:
-    """What follows "The candidate"."""
-    known = (_known_digits(constant.kind, each) for each in (constant.value, constant.own))
-    value, own = (each if isinstance(each, str) else f"{each:g}" for each in known)
-    return {
-        "norm epsilon": f"uses a norm epsilon of {value} where the reference uses {own}",
-        "activation": f"uses the activation {value} where the reference uses {own}",
-        "RoPE frequency": f"has other RoPE frequencies, such as {value} where the reference has {own}",
-        "input scale": f"scales its token embeddings by {value}, and not the epsilon of the norm that takes them",
-    }[constant.kind]
-
-
-def constant_value(constant: Constant) -> float | str:
-    return _known_digits(constant.kind, constant.value)
-
-
-def _known_digits(kind: str, value: float | str) -> float | str:
-    """An epsilon is known as well as 16 bits measure it."""
-    if isinstance(value, str):
-        return value
-    if kind != "norm epsilon":
-        return float(f"{value:.3g}")
-    within = 0.015 * (value + SMALL**2)
-    rounded = (float(f"{value:.{digits}g}") for digits in (1, 2, 3))
-    return (
-        f"under {2 * within:.0e}" if value < within else next(each for each in rounded if abs(each - value) <= within)
-    )
-
-
-def measured_on(constants: list[Constant]) -> str:
-    more = sum(each.kind == constants[0].kind for each in constants) - 1
-    return f"as measured on {constants[0].module}{f' and {more} more' if more else ''}"

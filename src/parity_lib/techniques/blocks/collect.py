@@ -47,10 +47,8 @@ def whole(span: ScoringRequest) -> ScoringRequest:
 
 def collect(candidate: Candidate) -> Collected:
     found, worker, inputs = Collected(folder=candidate.folder / "tensors"), candidate.worker, candidate.inputs
-    path, by_length = (
-        candidate.folder / "activations",
-        sorted(range(len(inputs.cases)), key=lambda at: len(inputs.cases[at].ids)),
-    )
+    path, lengths = candidate.folder / "activations", [len(case.ids) for case in inputs.cases]
+    by_length = sorted(range(len(lengths)), key=lengths.__getitem__)
     found.settings, source = worker.apply(read_settings), checkpoint_of(candidate.settings, "reference")
     first = candidate.run.asked == candidate.settings.dtype
     if first and not (candidate.lossy or source.has_adapter or source.foreign or source.dequantizes):
@@ -74,7 +72,7 @@ def collect(candidate: Candidate) -> Collected:
             prompts = {inputs.cases[at].id: inputs.cases[at].ids for at in cases}
             found.seen += worker.apply(watch_decoding, spec.id, prompts, sampling, path)
     if found.seen and candidate.loaded.scores:
-        found.short = whole(inputs.span(next((at for at in by_length if len(inputs.cases[at].ids) > 3), by_length[-1])))
+        found.short = whole(inputs.span(next((at for at in by_length if lengths[at] > 3), by_length[-1])))
         found.constants = worker.apply(measure_constants, found.short)
     return found
 

@@ -1,6 +1,6 @@
 """Set what was watched beside the reference, block by block."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -20,12 +20,9 @@ from parity_lib.techniques.blocks.activations import Activations
 from parity_lib.techniques.blocks.errors import Compared, candidate_errors, floor_errors, router_ties
 from parity_lib.techniques.blocks.evidence import Block, Blocks, Watched
 from parity_lib.techniques.blocks.layout import Layout
-from parity_lib.techniques.blocks.parameters import BlockThresholds
-from parity_lib.techniques.blocks.slices import failing_blocks, in_another_basis
 
 LEAST_ROUNDINGS = 3
 """No floor is under the cost of rounding a block's output so many times. In float32 a sum rounds once for each term."""
-FITS_BETTER, MOST_MERGES, FEWEST_POSITIONS = 0.95, 4, 8
 WIDEST_SHIFT = 1e4
 """A shift of the positions that moves a block by this many times its float64 error is no rounding."""
 JITTER = 4
@@ -55,7 +52,7 @@ class BlockMeasurement:
 
     def visits(self) -> list[Visit]:
         self.floors, self.ties = [], [{} for _ in self.seen]
-        self._forget()
+        self.forget()
 
         def exact() -> list[Job]:
             return self._jobs(lambda index: partial(candidate_errors, keep=self._kept(index)))
@@ -78,7 +75,7 @@ class BlockMeasurement:
         return [partial(job(index), seen=each, unpatched=self.merged) for index, each in enumerate(self.seen)]
 
     def visit(self, request: Load, jobs: Callable[[], Sequence[Job]], keep: Callable[[list[Any]], None]) -> Visit:
-        """One that fails costs the cases beside it nothing. `finish` says why."""
+        """One that fails costs the cases beside it nothing. `make` says why."""
 
         def kept(found: list[Any]) -> None:
             self.problem = self.problem or next((each for each in found if isinstance(each, ParityError)), None)
@@ -88,78 +85,18 @@ class BlockMeasurement:
         return Visit(request, lambda: [] if self.problem else [partial(_or_why, job) for job in jobs()], kept)
 
     def make(self, visits: Sequence[Visit] = ()) -> None:
+        """These visits, and any that are still waiting."""
         self.reference.visit(visits)
         if self.problem:
             raise self.problem
 
-    def _forget(self) -> None:
+    def forget(self) -> None:
+        """Drop the reference's outputs from the disk."""
         for index in range(len(self.seen)):
             self._kept(index).unlink(missing_ok=True)
 
     def _kept(self, index: int) -> Path:
         return self.seen[index].path.with_suffix(f".reference-{index}")
-
-    def finish(self) -> Blocks:
-        """Once its visits are waiting, or made."""
-        self.make()
-        first = blocks = self._blocks()
-        at_first = failing = failing_blocks(blocks, self.precision, BlockThresholds())
-        for _ in range(MOST_MERGES):
-            if not (failing and (found := self._defined_otherwise({each.block for each in failing}))):
-                break
-            self.merged |= found
-            self.make(self.visits())
-            failing = failing_blocks(blocks := self._blocks(), self.precision, BlockThresholds())
-        # If a block that passed now fails, what was merged into it was no convention.
-        passed = not {each.block for each in failing} <= {each.block for each in at_first}
-        if failing and self.merged and (passed or in_another_basis(first, at_first, BlockThresholds())):
-            self.merged = frozenset()
-            self.make(self.visits())
-            blocks = first
-        self._forget()
-        return blocks
-
-    def _defined_otherwise(self, failing: set[Block]) -> set[str]:
-        """A faulty output misleads the candidate's next block too, so the reference fits that better if it is misled.
-
-        If it fits better when it is not, the port only rescales that output, or ends the block elsewhere.
-        """
-        if found := {block.name for block in failing if self._is_rescaled_or_offset(block)}:
-            return found
-        unpatched = self.merged | {each.name for each in failing}
-        jobs = [partial(candidate_errors, seen=each, unpatched=unpatched) for each in self.seen]
-        free: list[dict[Block, Compared]] = []
-        self.make([self.visit(self.exact, lambda: jobs, free.extend)])
-        return {name for index, each in enumerate(free) for name in self._misleading(index, each, failing)}
-
-    def _is_rescaled_or_offset(self, block: Block) -> bool:
-        """A norm undoes a scale and may undo a mean, and a bias can be added anywhere before it is used."""
-        limit = BlockThresholds().block_ratio[self.precision]
-        index = max(
-            (at for at, each in enumerate(self.errors) if block in each), key=lambda at: len(self.seen[at].span.ids)
-        )
-        found, floor = self.errors[index][block], self.floor(index, block)
-        if found.rescaled or block.kind == "head" or len(floor) < FEWEST_POSITIONS:
-            return found.rescaled
-        return bool(
-            np.quantile(found.without_offsets / floor, 0.9) < limit**2 < _median(found.error / floor)
-            and _median(found.without_offsets / found.error) < 0.25
-        )
-
-    def _misleading(self, sequence: int, free: dict[Block, Compared], failing: set[Block]) -> Iterator[str]:
-        """At most one in each layer: the others may fail only because of it."""
-        patched, settled = self.errors[sequence], False
-        upstream: list[Block] = []
-        for block in (each for each in patched if each in free and each.name not in self.merged):
-            floor = self.floor(sequence, block)
-            better = _median((free[block].error + floor) / (patched[block].error + floor)) < FITS_BETTER
-            if better and upstream and not settled:
-                yield max(upstream, key=lambda each: _median(patched[each].error)).name
-                settled = True
-            if block.kind != "block":
-                upstream, settled = [], False
-            if block in failing and not better:
-                upstream.append(block)
 
     def error(self, sequence: int, block: Block) -> Array:
         """NaN at a router's tie."""
@@ -176,7 +113,7 @@ class BlockMeasurement:
             floor = np.maximum(floor, shifted)
         return np.maximum(floor, max(np.median(floor), 1e-30))
 
-    def _blocks(self) -> Blocks:
+    def blocks(self) -> Blocks:
         blocks = list(dict.fromkeys(block for each in self.errors for block in each))
         blocks = sorted((each for each in blocks if each.name not in self.merged), key=self._place)
         errors, floors = np.full((2, len(blocks), sum(len(each.span.ids) for each in self.seen)), np.nan)
@@ -202,10 +139,6 @@ class BlockMeasurement:
 
     def _place(self, block: Block) -> float:
         return {"embeddings": -1, "head": self.layers}.get(block.kind, (block.layer or 0) + (block.kind == "layer") / 2)
-
-
-def _median(values: Array) -> float:
-    return float(np.median(np.nan_to_num(values, nan=1.0)))
 
 
 def _count_layers(runner: Runner) -> int:

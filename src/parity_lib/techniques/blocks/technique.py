@@ -13,11 +13,12 @@ from parity_lib.core.verdicts import Check
 from parity_lib.runtime.candidate import Candidate
 from parity_lib.runtime.measurement import Measurement
 from parity_lib.runtime.technique import LiveTechnique
-from parity_lib.runtime.weights.loaded import read_settings
+from parity_lib.runtime.weights.loaded import differing_settings, read_settings
 from parity_lib.runtime.worker import Job
 from parity_lib.techniques.blocks.checks import Judged, judged
 from parity_lib.techniques.blocks.collect import ALTERED, Collected, collect
 from parity_lib.techniques.blocks.constants import differing, measure_constants
+from parity_lib.techniques.blocks.conventions import settle
 from parity_lib.techniques.blocks.evidence import BLOCKS, Leads
 from parity_lib.techniques.blocks.leads import explained_by
 from parity_lib.techniques.blocks.measure import BlockMeasurement
@@ -72,16 +73,12 @@ class BlockCheck(LiveTechnique):
             return
         collected, work, own = measurement.kept[self.name]
         try:
-            found = work.finish()
+            found = settle(work)
             for watched, seen in zip(found.sequences, collected.seen, strict=True):
                 watched.ids = list(seen.span.ids) if seen.case == ALTERED else []
             found.reproduces = collected.reproduces
             found.constants, found.constants_compared = differing(collected.constants, own[1] if own[1:] else [])
-            ours, theirs = own[0], collected.settings
-            settings = {
-                name: (ours[name], theirs[name]) for name in sorted(ours) if theirs.get(name, ours[name]) != ours[name]
-            }
-            found.leads = Leads(settings=settings, tensors=collected.tensors)
+            found.leads = Leads(settings=differing_settings(own[0], collected.settings), tensors=collected.tensors)
             if not failing_blocks(found, work.precision, BlockThresholds()):
                 found.leads.explained = explained_by(found.leads, collected, work)
             BLOCKS.put(measurement.comparison, found)

@@ -13,7 +13,7 @@ from parity_lib.core.generation import shared_length
 from parity_lib.core.passes import ALONE, FORWARD
 from parity_lib.core.verdicts import Check, Verdict, is_pass, worst
 from parity_lib.runtime.weights.diffs import Value
-from parity_lib.techniques.blocks.checks import constant_claim, measured_on
+from parity_lib.techniques.blocks.wording import constant_claim, measured_on
 from parity_lib.techniques.diagnosis.evidence import (
     DIAGNOSIS,
     TENSORS,
@@ -100,7 +100,7 @@ def causes(evidence: Evidence, analyses: list[Analysis], checks: list[Check]) ->
         seen.append(f"{_tensors(diagnosis)}.")
     if lineup and trials and certain(diagnosis, trials[0]):
         found += [*_named(diagnosis, lineup, trials, thresholds), *_constants(diagnosis, trials[0]), *seen, *located]
-    elif diagnosis.constants:
+    elif diagnosis.constants or (seen and not (failure.of_outputs or located)):
         found += [*_constants(diagnosis, None), *seen, *located]
     elif lineup and trials:
         found += [*located, *seen, _resembles(lineup, trials[0])]

@@ -11,6 +11,7 @@ from parity_lib.core.evidence.records import Evidence, PassComparison
 from parity_lib.core.passes import ALONE, BATCH, FORWARD
 from parity_lib.core.verdicts import Check, Verdict
 from parity_lib.techniques.blocks.checks import Judged
+from parity_lib.techniques.blocks.conventions import settle
 from parity_lib.techniques.blocks.evidence import BLOCKS
 from parity_lib.techniques.blocks.measure import BlockMeasurement
 from parity_lib.techniques.diagnosis.evidence import DIAGNOSIS, Diagnosis, SecondLook
@@ -64,7 +65,7 @@ def look_again(sides: Sides, analysis: Analysis, passes: list[PassComparison]) -
     for pass_id, seen in ((pass_id, seen) for pass_id, seen in watched.items() if seen):
         work = BlockMeasurement([*seen.values()], sides.reference, sides.weights, analysis.precision)
         sides.reference.waiting += work.visits()
-        blocks = work.finish().model_copy(update={"reproduces": True})
+        blocks = settle(work).model_copy(update={"reproduces": True})
         yield SecondLook(precision=analysis.precision, pass_id=pass_id, items=[*seen], blocks=blocks)
 
 

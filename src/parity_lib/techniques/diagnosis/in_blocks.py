@@ -71,8 +71,8 @@ class BlockInquiry:
         self.suspect_runner, self.work, self.blocks, self.limit = suspect_runner, work, blocks, limit
         self.thresholds, self.failing = DiagnosisThresholds(), {each.block for each in failing}
         self.roles: dict[str, list[Failing]] = defaultdict(list)
-        for each in [*standing_out(failing), *failing]:
-            self.roles[each.block.role] += [] if each in self.roles[each.block.role] else [each]
+        for each in dict.fromkeys([*standing_out(failing), *failing]):
+            self.roles[each.block.role].append(each)
         self.suspects = {each.change.suspect: each for each in suspect_runner.suspects()}
 
     def _probe(self, blocks: Sequence[Block]) -> Probe:
@@ -110,11 +110,8 @@ class BlockInquiry:
             trials = [probe.trial([*fixed, Change(suspect=TENSORS, value=kind)]) for kind in tensors]
             trials += search.round(others, fixed)
             best = min(trials, key=lambda trial: trial.left.sum(), default=None)
-            if (
-                best
-                and not close(probe, trials, self.thresholds)
-                and best.left.sum() < HELPS * np.square(probe.error).sum()
-            ):
+            helps = best is not None and best.left.sum() < HELPS * np.square(probe.error).sum()
+            if best and helps and not close(probe, trials, self.thresholds):
                 trials += search.second(best, others, self.suspects)
             screenings.append(probe.lineup(trials))
             if nearly := close(probe, trials, self.thresholds, NEARLY):

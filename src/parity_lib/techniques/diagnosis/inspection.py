@@ -7,15 +7,17 @@ import numpy as np
 from parity_lib.common.errors import ParityError
 from parity_lib.core.evidence.trace import ScoringRequest
 from parity_lib.runtime.weights.diffs import TensorDiff, Value
-from parity_lib.runtime.weights.loaded import MOST_BYTES, changed_tensors, read_settings
+from parity_lib.runtime.weights.loaded import MOST_BYTES, changed_tensors, differing_settings, read_settings
 from parity_lib.runtime.worker import Worker
 from parity_lib.techniques.blocks.activations import Activations
-from parity_lib.techniques.blocks.checks import Judged, constant_value
+from parity_lib.techniques.blocks.checks import Judged
 from parity_lib.techniques.blocks.collect import LONGEST
+from parity_lib.techniques.blocks.conventions import settle
 from parity_lib.techniques.blocks.evidence import BLOCKS
 from parity_lib.techniques.blocks.measure import BlockMeasurement
 from parity_lib.techniques.blocks.slices import standing_out
 from parity_lib.techniques.blocks.watch import is_visible, watch_forward
+from parity_lib.techniques.blocks.wording import constant_value
 from parity_lib.techniques.diagnosis.evidence import TENSORS, Diagnosis
 from parity_lib.techniques.diagnosis.failures import Failure
 from parity_lib.techniques.diagnosis.in_blocks import HELPS, BlockInquiry
@@ -91,7 +93,7 @@ class Inspection:
         sides.require_stock(self.failure.analysis, self.pass_, self.index)
         work = BlockMeasurement([self.seen], sides.reference, sides.weights, precision)
         sides.reference.waiting += work.visits()
-        found = Judged(self.evidence, sides.comparison, work.finish())
+        found = Judged(self.evidence, sides.comparison, settle(work))
         if not found.comparable and not any(each.block.layer is None for each in found.failing[:1]):
             raise ParityError("its hidden states are not the reference's in any layer")
         self.diagnosis.location = locate(found.blocks, found.failing, precision)
@@ -99,44 +101,53 @@ class Inspection:
 
     def suspects(self) -> None:
         """In the blocks that fail or, if none does, on the outputs."""
-        sides, diagnosis = self.sides, self.diagnosis
-        diagnosis.tensors = list({each.name: each for each in (*(self.live or []), *diagnosis.tensors)}.values())
+        sides, diagnosis, tensors = self.sides, self.diagnosis, self._in_failing_blocks(self.live or [])
+        traced = self.live is not None and diagnosis.location is not None
+        # The files may hold a convention that the loader undoes, so what was loaded counts where it can be judged.
+        of_files = [each for each in diagnosis.tensors if each.fate == "missing" or not traced]
+        diagnosis.tensors = list({each.name: each for each in (*tensors, *of_files)}.values())
+        if self.first and not (self.found or self.failure.of_outputs):
+            self._state_the_leads(self.first)
+            return
         sides.require_stock(self.failure.analysis, self.pass_, self.index)
         with open_suspects(sides.reference, sides.weights) as suspect_runner:
-            ours = suspect_runner.worker.apply(read_settings)
-            differing = (name for name in ours if self.settings.get(name, ours[name]) != ours[name])
-            diagnosis.settings = {name: (ours[name], self.settings[name]) for name in sorted(differing)}
-            suspect_runner.tensors = OwnTensors(
-                sides.scratch.path / "tensors", tensors := self._tensors(suspect_runner)
-            )
+            diagnosis.settings = differing_settings(suspect_runner.worker.apply(read_settings), self.settings)
+            tensors = tensors + self._in_failing_blocks(self._renamed(suspect_runner))
+            suspect_runner.tensors = OwnTensors(sides.scratch.path / "tensors", tensors)
             kinds = list(dict.fromkeys(each.fate for each in tensors))
             if self.found:
                 work, found = self.found
                 inquiry = BlockInquiry(suspect_runner, work, found.blocks, found.failing, found.limit)
                 lineups = inquiry.run(self._hints(), kinds)
-            elif self.failure.of_outputs or not diagnosis.constants:
-                lineups = self._from_the_outputs(suspect_runner).run(kinds)
             else:
-                return
+                lineups = self._from_the_outputs(suspect_runner).run(kinds)
         # Only now is it known that the suspects left the reference as it was.
         diagnosis.screening, diagnosis.confirmation = lineups
         diagnosis.notes += [note for note in suspect_runner.notes if note not in diagnosis.notes]
-        if self.live is not None and diagnosis.location is not None:
-            diagnosis.tensors = [
-                *self._that_matter(tensors),
-                *(each for each in diagnosis.tensors if each.fate == "missing"),
-            ]
+        if traced:
+            diagnosis.tensors = [*self._that_matter(tensors), *of_files]
+
+    def _state_the_leads(self, first: Judged) -> None:
+        """Only a constant or a lead shows the difference, and each has been tested already."""
+        leads, shown = first.blocks.leads, first.shown_leads
+        self.diagnosis.settings = leads.settings if "settings" in shown or first.blocks.constants else {}
+        self.diagnosis.tensors = [each for each in leads.tensors if each.fate == "changed" and "tensors" in shown]
+        self.diagnosis.location = None
 
     def _hints(self) -> dict[str, Value]:
         measured = {str(each.kind): constant_value(each) for each in reversed(self.diagnosis.constants)}
         return {**measured, **{name: theirs for name, (_, theirs) in self.diagnosis.settings.items()}}
 
-    def _tensors(self, suspect_runner: SuspectRunner) -> list[TensorDiff]:
+    def _renamed(self, suspect_runner: SuspectRunner) -> list[TensorDiff]:
+        precision, folder = self.failure.analysis.precision, self.sides.scratch.path / "tensors"
+        found = (
+            suspect_runner.worker.apply(renamed_tensors, name, pool, precision, folder)
+            for name, pool in self.pools.items()
+        )
+        return [diff for each in found for diff in each]
+
+    def _in_failing_blocks(self, tensors: list[TensorDiff]) -> list[TensorDiff]:
         """One that lies in a block that passes differs only by convention."""
-        tensors, folder = self.live or [], self.sides.scratch.path
-        for module, pool in self.pools.items():
-            given = (module, pool, self.failure.analysis.precision, folder / "tensors")
-            tensors = tensors + suspect_runner.worker.apply(renamed_tensors, *given)
         if not self.found:
             return tensors
         failing, blocks = {each.block for each in self.found[1].failing}, self.found[1].blocks.blocks

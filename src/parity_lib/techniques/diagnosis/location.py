@@ -3,9 +3,9 @@
 import numpy as np
 
 from parity_lib.common.precision import Precision
-from parity_lib.techniques.blocks.checks import block_name
 from parity_lib.techniques.blocks.evidence import Block, Blocks
 from parity_lib.techniques.blocks.slices import Failing, standing_out
+from parity_lib.techniques.blocks.wording import block_name
 from parity_lib.techniques.diagnosis.evidence import Activation, Location
 
 LARGEST = 1e15

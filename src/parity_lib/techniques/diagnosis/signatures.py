@@ -6,7 +6,7 @@ import numpy as np
 from scipy import special
 
 from parity_lib.common.arrays import Array
-from parity_lib.techniques.blocks.checks import constant_value
+from parity_lib.techniques.blocks.wording import constant_value
 from parity_lib.techniques.diagnosis.evidence import TENSORS, Diagnosis, Lineup, SuspectTrial
 from parity_lib.techniques.diagnosis.parameters import DiagnosisThresholds
 
