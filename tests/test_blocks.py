@@ -138,6 +138,14 @@ def test_a_constant_that_rounding_hides_is_measured(score, tmp_path, name, value
     assert failing(result) == {"constants (bfloat16)"} and words in result.sentence and words in result.causes[0]
 
 
+def test_padding_is_no_other_scale(score, tmp_path):
+    model = stock(tiny.masked(tmp_path / "masked"), "float32")
+    model.get_input_embeddings().weight.data[model.config.pad_token_id] *= 0.01
+    model.save_pretrained(tmp_path / "padded")
+    tiny.tokenizer(wrap=True).save_pretrained(tmp_path / "padded")
+    assert not failing(score(planted("padded_and_masked"), model=tmp_path / "padded", only=["proverb", "german"]))
+
+
 def test_frequencies_that_only_long_texts_feel_are_measured(score, tmp_path):
     rope = {"rope_type": "llama3", "rope_theta": 5e5, "factor": 32.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
     long = {"rope_parameters": rope | {"original_max_position_embeddings": 8192}, "max_position_embeddings": 131072}

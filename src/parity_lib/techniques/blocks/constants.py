@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from parity_lib.common.arrays import to_float32
+from parity_lib.common.arrays import Array, to_float32
 from parity_lib.core.evidence.trace import ScoringRequest
 from parity_lib.runtime.function import module_of
 from parity_lib.runtime.hooks import Hook, Named, hooked
@@ -24,6 +24,7 @@ from parity_lib.techniques.blocks.layout import Layout
 
 EPSILONS_ALIKE, INPUTS_ALIKE, FREQUENCIES_ALIKE = 1.06, 1.25, 1.02
 """As factors: of the epsilon plus the square of the probe, of a norm's usual input, and of a frequency."""
+MOST_ROWS, ROWS_ALIKE = 512, 0.02
 LEAST_ANGLE = 3e-6
 """A table in float16 holds a smaller sine to less than that."""
 KINDS: dict[type, str] = {float: "norm epsilon", str: "activation", tuple: "RoPE frequency"}
@@ -37,7 +38,12 @@ class Measured:
     value: Any
     """An epsilon, the name of an activation, or the frequencies in rising order."""
     width: int
-    input_size: float
+    input_sizes: Array
+    """Of each row that it was given. Some may be padding."""
+
+    @property
+    def input_size(self) -> float:
+        return float(np.sqrt(np.square(self.input_sizes).mean()))
 
 
 def measure_constants(runner: Runner, span: ScoringRequest) -> list[Measured]:
@@ -56,8 +62,8 @@ def measure_constants(runner: Runner, span: ScoringRequest) -> list[Measured]:
         for probe in PROBES:
             with suppress(Exception), np.errstate(all="ignore"):  # a kernel may take no other input than its usual one
                 if (value := probe(named.module, given)) is not None:
-                    size = float(np.sqrt(np.square(values).mean()))
-                    found.append(Measured(named.path, layout.layer_of(named.path), value, values.shape[-1], size))
+                    sizes = np.sqrt(np.square(values).mean(axis=-1)).ravel()[:MOST_ROWS]
+                    found.append(Measured(named.path, layout.layer_of(named.path), value, values.shape[-1], sizes))
                     return
 
     after: dict[Named, Hook] = {each: partial(look, each) for each in layout.leaves if each.path not in layout.matrices}
@@ -114,6 +120,14 @@ def _first_input(theirs: list[Measured], ours: list[Measured]) -> Iterator[Const
     found, own = (next((each for each in side if isinstance(each.value, float)), None) for side in (theirs, ours))
     if not (found and own and own.input_size and found.path.rpartition(".")[2] == own.path.rpartition(".")[2]):
         return
-    scale, measurable = found.input_size / own.input_size, own.value > probes.SMALL**2 / 10
+    scale, measurable = _scale(found.input_sizes, own.input_sizes), own.value > probes.SMALL**2 / 10
     if found.layer == own.layer and measurable and not _within(scale, 1, INPUTS_ALIKE) and not _difference(found, own):
         yield Constant(kind="input scale", module=found.path, layer=found.layer, value=scale, own=1.0)
+
+
+def _scale(theirs: Array, ours: Array) -> float:
+    """The factor under which the reference's rows lie in the candidate's, among any padding. 1 if there is none."""
+    with np.errstate(all="ignore"):
+        factors = [theirs[at : at + len(ours)] / ours for at in range(len(theirs) - len(ours) + 1)]
+    found = (float(each.mean()) for each in factors if np.ptp(each) < ROWS_ALIKE * each.mean())
+    return min(found, key=lambda each: abs(np.log(each)), default=1.0)
