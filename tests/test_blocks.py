@@ -111,6 +111,12 @@ def test_a_fault_of_steps_alone(check, sensitive, applies, where):
     assert off(result) == {"model.layers.2.self_attn"} and where in reason(result, BLOCKS)
 
 
+def test_decoding_with_no_cache_is_followed(check, workload):
+    repeats = workload(*({"prompt": " again" * times} for times in range(1, 9)))
+    result = check(FAULTS["cache_off"].candidate(), workload=repeats, dtype="float32")
+    assert not off(result) and "steps of decoding" in reason(result, "blocks (float32)")
+
+
 def test_mlx_is_watched_alone_and_in_a_batch(check):
     def leaky(model, dtype):
         import mlx.core as mx

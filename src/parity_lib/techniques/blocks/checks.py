@@ -57,7 +57,9 @@ class Judged:
         blocks = self.blocks
         layers = {each.layer for each in blocks.blocks if each.kind == "layer"}
         enough = blocks.log_ratios.shape[1] >= self.thresholds.block_positions and 2 * len(layers) > blocks.layers
-        return blocks.reproduces and enough and not (self.failing or self.strays or self.unwatched or blocks.skipped)
+        untested = self.coarse and any(each.fate == "changed" for each in blocks.leads.tensors)
+        doubts = (self.failing, self.strays, self.unwatched, blocks.skipped, untested)
+        return blocks.reproduces and enough and not any(doubts)
 
     def checks(self, passing: Verdict) -> Iterator[Check]:
         def check(name: str, verdict: Verdict, reason: str) -> Check:

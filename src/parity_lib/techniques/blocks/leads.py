@@ -18,8 +18,9 @@ from parity_lib.techniques.blocks.collect import Collected
 from parity_lib.techniques.blocks.errors import Compared, candidate_errors
 from parity_lib.techniques.blocks.evidence import Block, Leads
 from parity_lib.techniques.blocks.measure import BlockMeasurement
+from parity_lib.techniques.blocks.parameters import BlockThresholds
 
-MOST_FALL = 6.0
+MOST_FALL, OWN_ROUNDING = 6.0, 4.0
 SLIGHT = 0.02
 """No port rescales or rearranges a tensor by less than this share of its norm."""
 
@@ -44,7 +45,7 @@ def explained_by(leads: Leads, collected: Collected, measurement: BlockMeasureme
     def keep(found: list[dict[Block, Compared]]) -> None:
         for kind, errors in zip(jobs, found, strict=True):
             falls = {
-                block.name: _fall(measurement.error(0, block) - each.error, measurement.floor(0, block))
+                block.name: _fall(measurement.error(0, block), each.error, measurement.floor(0, block))
                 for block, each in errors.items()
                 if block in measurement.errors[0] and block.name not in measurement.merged
             }
@@ -56,9 +57,11 @@ def explained_by(leads: Leads, collected: Collected, measurement: BlockMeasureme
     return explained
 
 
-def _fall(fall: Array, floor: Array) -> float:
-    """No one position counts for much."""
-    return float(np.nan_to_num(fall / floor).clip(-MOST_FALL, MOST_FALL).mean())
+def _fall(before: Array, after: Array, floor: Array) -> float:
+    """No one position counts for much. A coarse block's floor may be far above this candidate's own rounding."""
+    if np.median(floor) > BlockThresholds().coarse_floor ** 2:
+        floor = np.minimum(floor, OWN_ROUNDING * np.nanmedian(after))
+    return float(np.nan_to_num((before - after) / floor).clip(-MOST_FALL, MOST_FALL).mean())
 
 
 def _errors_with(

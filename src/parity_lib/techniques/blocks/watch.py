@@ -94,10 +94,15 @@ class _Watch:
         """Each call that carries the tokens on, and their place in it. Padding and rejected drafts are passed over."""
         done, rows = 0, None
         for call in (each for each in self.calls if key in each.ids and row < len(each.ids[key])):
-            tokens, rest = call.ids[key][row].tolist(), list(ids[done:])
-            padding = 0 if done else shared_length(tokens, tokens[:1] * len(tokens))
-            at = max(range(padding + 1), key=lambda at: shared_length(tokens[at:], rest))
-            length = shared_length(tokens[at:], rest)
+            tokens = call.ids[key][row].tolist()
+            starts = range(shared_length(tokens, tokens[:1] * len(tokens)) + 1)
+            at = max(starts, key=lambda at: shared_length(tokens[at:], ids))
+            if (
+                length := shared_length(tokens[at:], ids) - done
+            ) > 0:  # it has them from the first on, as with no cache
+                at += done
+            else:
+                at, length = 0, shared_length(tokens, ids[done:]) if done else 0
             if done and (not length or len(call.ids[key]) != rows):
                 return
             if length:

@@ -31,10 +31,8 @@ def doubtful_passes(result: Result) -> list[PassComparison]:
         return []
     blocks = BLOCKS.of(first.comparison)
     coarse = blocks is None or Judged(result.evidence, first.comparison, blocks).coarse
-    if coarse and any(
-        (each.query("verdict == 'inconclusive'")["ratio"] > first.limit).any() for each in first.slices.values()
-    ):
-        return []  # a block that is too coarse to show it could be the cause
+    if coarse and any((each["low"] > 1).any() for each in first.slices.values()):
+        return []  # it is shown to be worse than the stock path, and a block that is too coarse may be why
     doubted = {check.pass_id for check in result.checks if check.verdict == "inconclusive"}
     usual = (each for each in first.comparison.passes if each.spec in (FORWARD, ALONE, BATCH) and each.candidate)
     return [
