@@ -381,6 +381,12 @@ class TestWhatItVouchesFor:
         result = score(planted("sums_reversed"), model=wrecked)
         assert result.verdict == "equivalent" and noted(result, "only a gross fault would show there: the head")
 
+    def test_a_changed_tensor_of_a_coarse_block_does_not_pass(self, score, wrecked):
+        def rows_swapped(site):
+            site.edit(site.model.lm_head, "weight", lambda weight: weight.flip(0))
+
+        assert not score(planted(rows_swapped), model=wrecked)
+
     @pytest.mark.parametrize("where", ["late rows", "late steps", "past what is watched"])
     def test_what_only_the_wrecked_logits_cover_does_not_pass(self, check, wrecked, where):
         steps = []

@@ -7,6 +7,7 @@ import numpy as np
 from parity_lib.common.wording import count, figure
 from parity_lib.core.evidence.records import Comparison, Evidence, PassComparison
 from parity_lib.core.verdicts import Check, Verdict
+from parity_lib.runtime.weights.loaded import bare
 from parity_lib.techniques.blocks.evidence import BLOCKS, Block, Blocks
 from parity_lib.techniques.blocks.parameters import BlockThresholds
 from parity_lib.techniques.blocks.slices import failing_blocks, gross_positions, in_another_basis, standing_out
@@ -51,14 +52,21 @@ class Judged:
         steps = max((each.length - each.prompt + 1 for each in watched), default=0)
         return all(len(item.tokens) <= steps for item in pass_.items)
 
+    def _changed_unseen(self) -> list[str]:
+        """The tensors that differ, and that lie in no block fine enough to show whether it matters."""
+        fine = tuple(
+            f"{bare(each.name)}." for each in self.blocks.blocks if each.kind == "block" and each not in self.coarse
+        )
+        changed = (each.name for each in self.blocks.leads.tensors if each.fate == "changed")
+        return [name for name in changed if not bare(name).startswith(fine)]
+
     @property
     def vouches(self) -> bool:
         """Whether they pass, and stand for all of the path that gave the outputs."""
         blocks = self.blocks
         layers = {each.layer for each in blocks.blocks if each.kind == "layer"}
         enough = blocks.log_ratios.shape[1] >= self.thresholds.block_positions and 2 * len(layers) > blocks.layers
-        untested = self.coarse and any(each.fate == "changed" for each in blocks.leads.tensors)
-        doubts = (self.failing, self.strays, self.unwatched, blocks.skipped, untested)
+        doubts = (self.failing, self.strays, self.unwatched, blocks.skipped, self.coarse and self._changed_unseen())
         return blocks.reproduces and enough and not any(doubts)
 
     def checks(self, passing: Verdict) -> Iterator[Check]:
