@@ -14,13 +14,20 @@ from test_quantized_models import SIZES, saved
 from test_streaming import NOTHING_FITS
 
 import parity_lib
+from parity_lib.core.evidence.scores import digest_of
+from parity_lib.core.evidence.trace import ScoringRequest
+from parity_lib.engines.torch import model as torch_engine
 from parity_lib.faults.registry import Fault, faults
 from parity_lib.faults.site import stock
 from parity_lib.passes import forward
+from parity_lib.runtime.checkpoint import TORCH, find_checkpoint
+from parity_lib.runtime.logits import span_logits
+from parity_lib.runtime.runner import Load
 from parity_lib.techniques.blocks import views
 from parity_lib.techniques.blocks.evidence import Block, Blocks, Watched
 from parity_lib.techniques.blocks.parameters import BlockThresholds
 from parity_lib.techniques.blocks.slices import failing_blocks
+from parity_lib.techniques.blocks.watch import watch_forward, watch_in_passing
 
 FAULTS = faults()
 PORT = runpy.run_path(str(Path(__file__).parents[1] / "examples" / "fused_llama.py"))
@@ -382,10 +389,19 @@ class TestWhatItVouchesFor:
         assert result.verdict == "equivalent" and noted(result, "only a gross fault would show there: the head")
 
     def test_a_changed_tensor_of_a_coarse_block_does_not_pass(self, score, wrecked):
-        def rows_swapped(site):
-            site.edit(site.model.lm_head, "weight", lambda weight: weight.flip(0))
+        def slightly_off(site):
+            site.edit(site.model.lm_head, "weight", lambda weight: weight + 0.02 * weight.flip(1))
 
-        assert not score(planted(rows_swapped), model=wrecked)
+        assert score(planted(slightly_off), model=wrecked).verdict == "inconclusive"
+
+    def test_an_engine_that_hooks_do_not_change_is_watched_as_it_scores(self, llama, tmp_path):
+        runner = torch_engine.load(Load(TORCH, find_checkpoint(llama), "float32"))
+        span, calls = ScoringRequest((5, 6, 7, 8)), []
+        runner.model.register_forward_hook(lambda *_: calls.append(1))
+        watch_in_passing(runner, {"case": span}, tmp_path / "activations")
+        logits = span_logits(runner, span)
+        seen, digest = watch_forward(runner, "case", span, tmp_path / "activations")
+        assert len(calls) == 1 and seen.span.ids == span.ids and digest == digest_of(logits)
 
     @pytest.mark.parametrize("where", ["late rows", "late steps", "past what is watched"])
     def test_what_only_the_wrecked_logits_cover_does_not_pass(self, check, wrecked, where):

@@ -168,6 +168,8 @@ class _Recorder:
         )
         if candidate.lossy and not self.portable and (weights := self._weights(candidate)):
             self.scratch_files.weights[asked] = weights
+        for technique in live_techniques():
+            technique.begin(candidate)
         self._make_passes(candidate)
         with suppress(EngineLostError):
             for technique in live_techniques():

@@ -119,6 +119,8 @@ class Runner:
     """In which its sampler applies the temperature and the filters."""
     draft_logits: Callable[[list[int]], Any] | None = None
     """Like `logits`, for whatever drafts for it."""
+    eager: bool = False
+    """Whether it is known to run the same code while its modules have hooks."""
     batches: bool = True
     """Whether `generate` takes several prompts."""
     one_loop: bool = True

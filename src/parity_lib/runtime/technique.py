@@ -47,6 +47,9 @@ class LiveTechnique(Technique):
         """What every call of `generate` starts from."""
         return greedy
 
+    def begin(self, candidate: Candidate) -> None:
+        """Before the passes at one precision."""
+
     def finish(self, candidate: Candidate) -> None:
         """After the passes at one precision, while the model is still loaded."""
 

@@ -41,6 +41,7 @@ def load(request: Load) -> Runner:
     model = _lazy_model(request)
     mx.eval(model.parameters())
     runner = adopt(model)
+    runner.eager = True
     runner.notes = undo_rounding(model, checkpoint, request.dtype)
     if checkpoint.has_tokenizer:
         runner.tokenizer = utils.load_tokenizer(checkpoint.folder, {"trust_remote_code": checkpoint.trust_remote_code})

@@ -72,6 +72,7 @@ def load(request: Load) -> Runner:
     if "compile" not in request.engine.options and "logits_to_keep" in inspect.signature(model.forward).parameters:
         runner.chunks = partial(logit_chunks, model, runner.logits)
     runner.together = stream.together if stream else None
+    runner.eager = "compile" not in request.engine.options and stream is None
     if request.reordering == "shifted":
         runner.around = partial(in_rows, model)
     if not request.engine.options:

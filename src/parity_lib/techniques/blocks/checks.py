@@ -1,6 +1,7 @@
 """The checks of the blocks, of the measured constants and of the leads."""
 
 from collections.abc import Iterator
+from functools import cached_property
 
 import numpy as np
 
@@ -32,7 +33,7 @@ class Judged:
             if floor > self.thresholds.coarse_floor
         ]
 
-    @property
+    @cached_property
     def strays(self) -> list[Block]:
         """Those that are far off at some position. In a mixture, that may be a tie that was not found."""
         gross = gross_positions(self.blocks, self.precision, self.thresholds)
@@ -57,8 +58,7 @@ class Judged:
         fine = tuple(
             f"{bare(each.name)}." for each in self.blocks.blocks if each.kind == "block" and each not in self.coarse
         )
-        changed = (each.name for each in self.blocks.leads.tensors if each.fate == "changed")
-        return [name for name in changed if not bare(name).startswith(fine)]
+        return [each.name for each in self.blocks.leads.changed if not bare(each.name).startswith(fine)]
 
     @property
     def vouches(self) -> bool:

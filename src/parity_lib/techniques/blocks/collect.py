@@ -19,10 +19,11 @@ from parity_lib.runtime.weights.diffs import FEW, TensorDiff, Value
 from parity_lib.runtime.weights.loaded import bare, changed_tensors, read_settings
 from parity_lib.techniques.blocks.activations import Activations
 from parity_lib.techniques.blocks.constants import Measured, measure_constants
-from parity_lib.techniques.blocks.watch import digest_unwatched, watch_decoding, watch_forward
+from parity_lib.techniques.blocks.watch import digest_unwatched, watch_decoding, watch_forward, watch_in_passing
 
 LONGEST, ENOUGH = 512, 96
 """In tokens: the most of a case that is watched, and the fewest that short cases are added up to."""
+ACTIVATIONS = "activations"
 ALTERED_TOKENS = 32
 ALTERED = "tokens with other embeddings"
 
@@ -45,10 +46,20 @@ def whole(span: ScoringRequest) -> ScoringRequest:
     return ScoringRequest(span.ids, segments=span.segments, batch=span.batch[span.row :][:1], action=span.action)
 
 
+def _by_length(inputs: Inputs) -> list[int]:
+    return sorted(range(len(inputs.cases)), key=lambda at: len(inputs.cases[at].ids))
+
+
+def prepare(candidate: Candidate) -> None:
+    inputs = candidate.inputs
+    spans = {inputs.cases[at].id: whole(inputs.span(at)) for at in _scored(inputs, _by_length(inputs))}
+    short = {case: span for case, span in spans.items() if len(span.ids) <= LONGEST}
+    candidate.worker.apply(watch_in_passing, short, candidate.folder / ACTIVATIONS)
+
+
 def collect(candidate: Candidate) -> Collected:
     found, worker, inputs = Collected(folder=candidate.folder / "tensors"), candidate.worker, candidate.inputs
-    path, lengths = candidate.folder / "activations", [len(case.ids) for case in inputs.cases]
-    by_length = sorted(range(len(lengths)), key=lengths.__getitem__)
+    path, by_length = candidate.folder / ACTIVATIONS, _by_length(inputs)
     found.settings, source = worker.apply(read_settings), checkpoint_of(candidate.settings, "reference")
     first = candidate.run.asked == candidate.settings.dtype
     if first and not (candidate.lossy or source.has_adapter or source.foreign or source.dequantizes):
@@ -72,7 +83,7 @@ def collect(candidate: Candidate) -> Collected:
             prompts = {inputs.cases[at].id: inputs.cases[at].ids for at in cases}
             found.seen += worker.apply(watch_decoding, spec.id, prompts, sampling, path)
     if found.seen and candidate.loaded.scores:
-        found.short = whole(inputs.span(next((at for at in by_length if lengths[at] > 3), by_length[-1])))
+        found.short = whole(inputs.span(next((at for at in by_length if len(inputs.cases[at].ids) > 3), by_length[-1])))
         found.constants = worker.apply(measure_constants, found.short)
     return found
 

@@ -59,6 +59,10 @@ class Leads(BaseModel):
     """For each kind of lead: the block whose error falls most once the reference has them too, and by what
     multiple of its floor."""
 
+    @property
+    def changed(self) -> list[TensorDiff]:
+        return [each for each in self.tensors if each.fate == "changed"]
+
 
 class Blocks(BaseModel):
     model_config = ConfigDict(arbitrary_types_allowed=True)

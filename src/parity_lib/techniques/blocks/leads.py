@@ -27,9 +27,8 @@ SLIGHT = 0.02
 
 def explained_by(leads: Leads, collected: Collected, measurement: BlockMeasurement) -> dict[str, tuple[str, float]]:
     """Nothing is tested on a streamed reference, whose weights cannot be changed."""
-    changed = [each for each in leads.tensors if each.fate == "changed"]
-    slight = [each.name for each in changed if (each.distance or 1) < SLIGHT]
-    groups = {"tensors": slight, "far tensors": [each.name for each in changed if each.name not in slight]}
+    slight = [each.name for each in leads.changed if (each.distance or 1) < SLIGHT]
+    groups = {"tensors": slight, "far tensors": [each.name for each in leads.changed if each.name not in slight]}
     values = {name: theirs for name, (_, theirs) in leads.settings.items()}
     job = partial(
         _errors_with,

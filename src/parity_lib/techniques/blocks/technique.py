@@ -16,7 +16,7 @@ from parity_lib.runtime.technique import LiveTechnique
 from parity_lib.runtime.weights.loaded import differing_settings, read_settings
 from parity_lib.runtime.worker import Job
 from parity_lib.techniques.blocks.checks import Judged, judged
-from parity_lib.techniques.blocks.collect import ALTERED, Collected, collect
+from parity_lib.techniques.blocks.collect import ALTERED, Collected, collect, prepare
 from parity_lib.techniques.blocks.constants import differing, measure_constants
 from parity_lib.techniques.blocks.conventions import settle
 from parity_lib.techniques.blocks.evidence import BLOCKS, Leads
@@ -38,11 +38,14 @@ class BlockCheck(LiveTechnique):
     uses = ("faults",)
     tables = (blocks,)
 
+    def begin(self, candidate: Candidate) -> None:
+        if _wanted(candidate):
+            prepare(candidate)
+
     def finish(self, candidate: Candidate) -> None:
-        settings, reference = candidate.settings, parse_engine(candidate.settings.reference)
-        if not BlockParameters.of(settings).blocks or candidate.portable or settings.require == "identical":
+        if not _wanted(candidate):
             return
-        why = None
+        why, reference = None, parse_engine(candidate.settings.reference)
         try:
             if reference.kind != candidate.request.checkpoint.stock_engine.kind:
                 why = "that needs the model's stock code as the reference"
@@ -93,6 +96,11 @@ class BlockCheck(LiveTechnique):
 
     def notes(self, judging: Judging) -> list[str]:
         return list(dict.fromkeys(note for each in _counted(judging) for note in each.notes()))
+
+
+def _wanted(candidate: Candidate) -> bool:
+    settings = candidate.settings
+    return BlockParameters.of(settings).blocks and not candidate.portable and settings.require != "identical"
 
 
 def _counted(judging: Judging) -> list[Judged]:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -138,12 +139,36 @@ def is_visible(runner: Runner) -> bool:
 
 def watch_forward(runner: Runner, case: str, span: ScoringRequest, path: Path) -> tuple[Activations | None, str]:
     """With the digest of the logits that it gave while it was watched."""
+    if case in (kept := runner.kept.get(__name__, {})):
+        return kept[case]
     watch = _Watch(Layout(module_of(runner)), path)
     logits = watch.during(partial(span_logits, runner, span))
     found = watch.activations(case, FORWARD.id, replace(span, start=len(span.ids)), len(span.ids))
     if found and len(logits) == len(span.ids) > 1:
         found.stretches[HEAD] = [activations.append(path, activations.some_columns(logits))]
     return found, digest_of(logits)
+
+
+def watch_in_passing(runner: Runner, spans: dict[str, ScoringRequest], path: Path) -> None:
+    """Where hooks change nothing, these cases are watched as the forward pass scores them, and need not run again."""
+    if not (runner.eager and (logits := runner.logits) and is_visible(runner)):
+        return
+    waiting, kept = {span.ids: case for case, span in spans.items()}, runner.kept.setdefault(__name__, {})
+
+    def watched(ids: list[int], **more: Any) -> Any:
+        outputs = []
+
+        def once(*_: Any, **__: Any) -> Any:
+            outputs.append(logits(ids, **more))
+            return outputs[0]
+
+        case = waiting.get(tuple(ids))
+        if case and case not in kept and list(spans[case].segments) == more.get("token_type_ids", []):
+            with suppress(Exception):  # a failure of the watch is met again later, and noted then
+                kept[case] = watch_forward(replace(runner, logits=once), case, spans[case], path)
+        return outputs[0] if outputs else logits(ids, **more)
+
+    runner.logits = watched
 
 
 def digest_unwatched(runner: Runner, span: ScoringRequest) -> str:
