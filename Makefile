@@ -7,7 +7,7 @@ BENCH ?= comparison hashing overhead scaling memory blocks kernel_speed
 .PHONY: report test test-mtplx lint lab setup gallery bench
 
 report: $(READY)  ## Check the MLX port of SmolLM2-135M-Instruct against torch
-	$(BIN)/parity run mlx $(ARGS)
+	$(BIN)/parity run mlx -p workload quick $(ARGS)
 
 test: lint  ## All checks of the project
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)

@@ -4,12 +4,15 @@ runs:
   - notebook: torch
 
   - notebook: mlx
+    parameters:
+      workload: quick
 
   - name: mlx-resaved
     notebook: mlx
     prepare: python examples/resave.py HuggingFaceTB/SmolLM2-135M-Instruct build/resaved
     parameters:
       candidate_model: build/resaved
+      workload: quick
     expect: different  # mlx-lm misses the RoPE base where transformers 5 writes it
 
   - notebook: tilelang
@@ -22,12 +25,15 @@ runs:
   - notebook: speculative
 
   - notebook: cache
+    parameters:
+      workload: quick
 
   - notebook: grammar
 
   - notebook: checkpoint
     parameters:
       dtype: float32
+      workload: quick
 
   - notebook: server
     prepare:
@@ -41,6 +47,7 @@ runs:
       candidate: http://127.0.0.1:{port}
       dtype: float32
       speculative: true
+      workload: quick
 
   - notebook: compare
     parameters:

@@ -99,6 +99,7 @@ def cost(options):
     def seconds(notebook, blocks):
         with tempfile.TemporaryDirectory() as folder:
             given = ["-p", "model", options.model, "-p", "blocks", str(blocks), "-p", "out", f"{folder}/report"]
+            given += ["-p", "workload", "quick"] if notebook == "mlx" else []  # as `make report` runs it
             before = sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
             command = [sys.executable, "-m", "parity_lib", "run", notebook, *given]
             subprocess.run(command, env=os.environ | {"PARITY_CACHE": folder}, check=True, capture_output=True)

@@ -57,9 +57,9 @@ def llama_copy(llama, tmp_path):
 
 @pytest.fixture(scope="session")
 def check(llama):
-    """`parity_lib.check` on the tiny Llama and the quick workload, unless told otherwise."""
+    """`parity_lib.check` on the tiny Llama and the quick workload, as a quick check, unless told otherwise."""
     return lambda candidate, **more: parity_lib.check(
-        **{"model": llama, "workload": "quick"} | more, candidate=candidate
+        **{"model": llama, "workload": "quick", "quick": True} | more, candidate=candidate
     )
 
 

@@ -35,7 +35,7 @@ from parity_lib.techniques.scoreboard.plants import choose_plants
 from parity_lib.techniques.scoreboard.runner import PARAMETERS as SCOREBOARD_PARAMETERS
 from parity_lib.techniques.scoreboard.runner import PlantRunner
 
-PROOF_DEFAULTS = {"candidate": "mlx", "workload": "quick", "max_tokens": 8}
+PROOF_DEFAULTS = {"candidate": "mlx", "max_tokens": 8}
 GRAMMAR_DEFAULTS = {"candidate": "mlx", "workload": "grammar", "dtype": "float32", "max_tokens": 32, "draft": "lookup"}
 SCOREBOARD_DEFAULTS = {"workload": "quick", "max_tokens": 8}
 

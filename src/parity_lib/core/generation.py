@@ -9,6 +9,12 @@ import numpy as np
 from parity_lib.common.arrays import Array
 
 ORDER = ("temperature", "top_k", "top_p")
+PENALTIES = {"repetition_penalty": 1.0, "frequency_penalty": 0.0, "presence_penalty": 0.0}
+NEUTRAL = {"top_k": 0, "top_p": 1.0, "min_p": 0.0} | PENALTIES
+"""The value at which each setting does nothing."""
+PER_ROW = "per_row_sampling"
+FEATURES = frozenset({*PENALTIES, "min_p", PER_ROW})
+"""What an engine is asked for only if it says that it has it."""
 
 
 @dataclass(frozen=True)
@@ -24,6 +30,33 @@ class Sampling:
     order: tuple[str, ...] = ORDER
     depth: int = 0
     """The most tokens to draft in a cycle of speculative decoding; 0 asks for plain decoding. It may be ignored."""
+    repetition_penalty: float = 1.0
+    """A token of the prompt or the answer has its logit divided by this, or multiplied if the logit is negative."""
+    frequency_penalty: float = 0.0
+    """Taken from a token's logit once for each time that it is in the answer."""
+    presence_penalty: float = 0.0
+    """Taken from the logit of each token that is in the answer."""
+    min_p: float = 0.0
+    """Drops the tokens that have less than this share of the likeliest one's probability."""
+
+    @property
+    def active(self) -> set[str]:
+        """The filters and penalties that are on."""
+        return {name for name, value in NEUTRAL.items() if getattr(self, name) != value}
+
+    @property
+    def steps(self) -> list[str]:
+        """`order`, with min-p right after the temperature unless it has a place there."""
+        after = self.order.index("temperature") + 1
+        return list(self.order if "min_p" in self.order else (*self.order[:after], "min_p", *self.order[after:]))
+
+
+Samplings = Sampling | Sequence[Sampling]
+"""One for all the prompts of a call, or one for each."""
+
+
+def each_row(sampling: Samplings, rows: int) -> list[Sampling]:
+    return [sampling] * rows if isinstance(sampling, Sampling) else list(sampling)
 
 
 @dataclass
@@ -44,16 +77,29 @@ class Generation:
     """The logits that follow the last token in `state`."""
 
 
+def penalized(logits: Array, sampling: Sampling, prompt: Sequence[int], answer: Sequence[int]) -> Array:
+    """One row of logits after the penalties, which come before the temperature and the filters."""
+    if not sampling.active & PENALTIES.keys():
+        return logits
+    scores, seen = np.array(logits, np.float64), np.unique(np.array([*prompt, *answer], int))
+    scores[seen] *= np.where(scores[seen] > 0, 1 / sampling.repetition_penalty, sampling.repetition_penalty)
+    tokens, times = np.unique(np.array(answer, int), return_counts=True)
+    scores[tokens] -= times * sampling.frequency_penalty + sampling.presence_penalty
+    return scores
+
+
 def distribution(logits: Array, sampling: Sampling) -> Array:
     """The probabilities that one row of logits is sampled with. Greedy decoding puts them all on one token."""
     scores = np.array(logits, np.float64)
     if sampling.temperature == 0 or not np.isfinite(scores.max()):
         return (np.arange(len(scores)) == scores.argmax()).astype(np.float64)
-    for step in sampling.order:
+    for step in sampling.steps:
         if step == "temperature":
             scores /= sampling.temperature
         elif step == "top_k" and 0 < sampling.top_k < len(scores):
             scores[scores < np.partition(scores, -sampling.top_k)[-sampling.top_k]] = -np.inf
+        elif step == "min_p" and sampling.min_p:
+            scores[scores < scores.max() + np.log(sampling.min_p)] = -np.inf
         elif step == "top_p" and sampling.top_p < 1:
             ranked = np.sort(scores)[::-1]
             last = int(np.searchsorted(softmax(ranked).cumsum(), sampling.top_p))

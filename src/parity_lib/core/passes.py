@@ -15,6 +15,9 @@ class PassSpec(BaseModel, frozen=True):
     kind: Literal["prefill", "greedy", "sampled"]
     role: Literal["compared", "baseline", "probe"] = "compared"
     """A compared pass must show equivalence. A baseline is what others are to equal. A probe can only show a fault."""
+    added: bool = False
+    """It goes beyond the workload, to where engines fail. It has too few cases to show equivalence by itself, and is
+    made only if the other passes find no difference."""
     batch: Annotated[int, Field(gt=0)] = 1
     """The most prompts in one call."""
     max_tokens: Annotated[int, Field(gt=0)] | None = None

@@ -78,10 +78,16 @@ def pending_html() -> str:
 
 
 def verdict_html(
-    verdict: str, sentence: str, causes: list[str], checks: pd.DataFrame, notes: list[str], has_floor: bool
+    verdict: str,
+    sentence: str,
+    causes: list[str],
+    limits: list[str],
+    checks: pd.DataFrame,
+    notes: list[str],
+    has_floor: bool,
 ) -> str:
     parts = _parts()
-    head = parts.banner(verdict, sentence) + parts.causes([_visible(each) for each in causes])
+    head = parts.banner(verdict, sentence) + parts.causes([_visible(each) for each in causes]) + parts.limits(limits)
     head = str(head + (parts.aside(FLOOR) if has_floor else ""))
     return head + Table(checks, most_rows=None)._repr_html_() + str(parts.remarks(notes))
 

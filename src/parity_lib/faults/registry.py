@@ -14,7 +14,7 @@ from parity_lib.faults.errors import NotApplicableError
 if TYPE_CHECKING:
     from parity_lib.faults.site import Site
 
-Kind = Literal["forward", "decoding", "inputs", "weights", "budget", "sampling", "speculation", "cache"]
+Kind = Literal["forward", "decoding", "inputs", "weights", "budget", "sampling", "speculation", "cache", "serving"]
 """Where a plant lives."""
 Value = int | float | str | None
 

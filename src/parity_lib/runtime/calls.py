@@ -2,6 +2,7 @@
 
 import cProfile
 import gc
+import re
 import sys
 
 from parity_lib.core.evidence.trace import ScoringRequest
@@ -9,6 +10,8 @@ from parity_lib.core.generation import Sampling
 from parity_lib.runtime.runner import Runner
 
 STEPS = 3
+DECORATION = re.compile(r"^<built-in method |( at 0x\w+)?>$")
+"""An address differs from one process to the next."""
 
 
 def functions_called(runner: Runner, span: ScoringRequest | None, batches: list[list[list[int]]]) -> set[str] | None:
@@ -34,6 +37,4 @@ def functions_called(runner: Runner, span: ScoringRequest | None, batches: list[
             gc.enable()
     called = (entry.code for entry in profile.getstats())
     names = (code if isinstance(code, str) else code.co_qualname for code in called)
-    return {
-        name.removeprefix("<built-in method ").removesuffix(">") for name in names if not name.startswith("<method")
-    }
+    return {DECORATION.sub("", name) for name in names if not name.startswith("<method")}

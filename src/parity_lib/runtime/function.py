@@ -5,12 +5,14 @@ import inspect
 import sys
 import types
 from collections.abc import Callable, Iterable
+from dataclasses import replace
+from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
 from parity_lib.common.errors import ParityError, suggest
 from parity_lib.core.engines import EngineSpec
-from parity_lib.core.generation import ORDER
+from parity_lib.core.generation import FEATURES, ORDER
 from parity_lib.core.plugins import engines
 from parity_lib.runtime.runner import Load, Runner, takes_segments
 
@@ -109,7 +111,7 @@ def _adopt(thing: Any, name: str) -> Runner:
     if engine is not None and not is_transformers and "generate" in offered and _counts_its_tokens(offered["generate"]):
         del offered["generate"]
     if engine is not None and "logits" not in offered and (is_transformers or not offered):
-        return engine.adopt(thing)
+        return replace(engine.adopt(thing), features=_features(thing, name))
     if not offered:
         raise ParityError(
             f"{name} returned a {type(thing).__name__}; it must return a torch or MLX module from ids to logits, "
@@ -126,7 +128,8 @@ def _adopt(thing: Any, name: str) -> Runner:
         stock = engine.adopt(thing)
         runner.generate, runner.driven, runner.framework = stock.generate, stock.driven, stock.framework
     runner.store = thing if "generate" in offered else None
-    runner.order = _order(thing, name)
+    order, runner.features = _order(thing, name), _features(thing, name)
+    runner.order, runner.presumed_order = order or ORDER, not (order or runner.features or runner.driven)
     runner.draft_logits = getattr(thing, "draft_logits", None) or _likely_drafter(held)
     return runner
 
@@ -143,14 +146,25 @@ def _with_optional_segments(logits: Callable[..., Any]) -> Callable[..., Any]:
     return lambda ids, token_type_ids=None: logits(ids, token_type_ids=token_type_ids or [0] * len(ids))
 
 
-def _order(thing: Any, name: str) -> tuple[str, ...]:
+def _order(thing: Any, name: str) -> tuple[str, ...] | None:
     """An attribute of this name that lists no filter is about something else, such as the order of an n-gram."""
     order = getattr(thing, "order", None)
     if not isinstance(order, tuple | list) or not any(isinstance(step, str) and step in ORDER for step in order):
-        return ORDER
-    if sorted(order) != sorted(ORDER):
-        raise ParityError(f"{name}: order is {order}; it must list each of {', '.join(ORDER)} once")
+        return None
+    if sorted(order) not in (sorted(ORDER), sorted([*ORDER, "min_p"])):
+        raise ParityError(f"{name}: order is {order}; it must list each of {', '.join(ORDER)} once, and may list min_p")
     return tuple(order)
+
+
+def _features(thing: Any, name: str) -> frozenset[str]:
+    """An attribute of this name that is no collection of words is about something else, such as a model's layers."""
+    features = getattr(thing, "features", None)
+    if not isinstance(features, set | frozenset | tuple | list) or not all(isinstance(each, str) for each in features):
+        return frozenset()
+    known = FEATURES.intersection(features)
+    if (unknown := sorted(set(features) - known)) and (known or get_close_matches(unknown[0], FEATURES, cutoff=0.8)):
+        raise ParityError(f'{name}: "{unknown[0]}" is not a feature; {suggest(unknown[0], sorted(FEATURES))}')
+    return known
 
 
 def _likely_drafter(held: list[Any]) -> Callable[[list[int]], Any] | None:

@@ -21,8 +21,10 @@ def item_of(
         raise ParityError(f"a Generation has {len(chosen)} tokens and {len(logprobs)} logprobs")
     stop = next((index + 1 for index, token in enumerate(chosen) if token in sampling.stop_ids), sampling.max_tokens)
     end = min(stop, sampling.max_tokens)
+    if not sampling.stop_ids and set(chosen[-1:]) & set(inputs.stop_ids):  # it may keep to the model's own stop tokens
+        end = min(end, len(chosen))
     return SequenceOutput(
-        **asked.model_dump(include={"case", "number", "kept", "request", "lead", "stop"}),
+        **asked.asked.model_dump(exclude_unset=True),
         row=row,
         cycles=_cycles(getattr(generation, "cycles", None)),
         tokens=chosen[:end],

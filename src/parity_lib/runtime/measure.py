@@ -5,6 +5,7 @@ from typing import Any
 
 from parity_lib.common.errors import ParityError
 from parity_lib.common.steps import step
+from parity_lib.core.checks.judge import judge
 from parity_lib.core.evidence.inputs import Inputs
 from parity_lib.core.evidence.records import (
     Comparison,
@@ -28,15 +29,19 @@ from parity_lib.runtime.technique import live_techniques
 def measure(recording: Recording, inputs: Inputs, settings: Settings, shared: Reference | None = None) -> Evidence:
     """Have the reference score the very tokens that the candidate ran and generated, and measure the floor on them.
 
+    If that shows no difference, the candidate makes its added passes, and they are measured too.
     A `shared` reference serves several candidates, and keeps its scores for the next one.
     """
     _require_one_vocabulary(recording.inputs, inputs)
+    if recording.workload.as_chats and recording._scratch:  # the workload was turned into chats after it was tokenized
+        inputs = recording.inputs
     runs = recording.runs[:1] if settings.require == "identical" else recording.runs
     if recorded := recording_of(settings, "reference"):
+        recording.go_on()
         evidence = _begin(recording, inputs, settings, recorded.side)
         evidence.parameters |= {"model": recorded.side.model, "limit": recorded.parameters["limit"]}
         if [case.ids for case in recording.inputs.cases] == [case.ids for case in inputs.cases]:
-            evidence.comparisons = [compare_recordings(run, recorded, settings) for run in runs]
+            evidence.comparisons = [compare_recordings(run, recording.inputs, recorded, settings) for run in runs]
         evidence.words |= recorded.words
     else:
         reference = shared or Reference(settings, recording.inputs)
@@ -55,21 +60,35 @@ def measure(recording: Recording, inputs: Inputs, settings: Settings, shared: Re
 def _against(
     reference: Reference, recording: Recording, runs: list[Run], inputs: Inputs, settings: Settings
 ) -> Evidence:
-    comparisons, notes = [], list(recording.notes)
-    for run in runs:
+    notes: list[str] = []
+
+    def measured(run: Run) -> Measurement:
         measurement = Measurement(run, recording, reference, notes)
         for technique in live_techniques():
             technique.before_scoring(measurement)
         measurement.score()
         for technique in live_techniques():
             technique.measure(measurement)
-        measurement.decode_stock()
+        return measurement
+
+    comparisons = []
+    for measurement in map(measured, runs):
+        measurement.decode_stock(measurement.comparison)
         comparisons.append(measurement.comparison)
     if reference.checkpoint.quantized:
         notes.append("The checkpoint exists only quantized, so the reference holds its dequantized weights.")
-    notes += [reference.over] if reference.over else []
     evidence = _begin(recording, inputs, settings, reference.side)
-    evidence.comparisons, evidence.notes = comparisons, list(dict.fromkeys(notes))
+    evidence.comparisons = comparisons
+    if recording._later and judge(evidence).verdict != "different":
+        for run, comparison in zip(recording.go_on(), comparisons, strict=False):
+            comparison.crashes = comparison.crashes | run.crashes
+            if run.passes:
+                comparison.passes += (measurement := measured(run)).comparison.passes
+                measurement.decode_stock(comparison)
+        evidence = _begin(recording, inputs, settings, reference.side)
+        evidence.comparisons = comparisons
+    notes += [reference.over] if reference.over else []
+    evidence.notes = list(dict.fromkeys(recording.notes + notes))
     for technique in live_techniques():
         technique.conclude(evidence, reference, settings)
     traces = [pass_.reference for comparison in comparisons for pass_ in comparison.passes]
@@ -124,6 +143,7 @@ def _require_one_vocabulary(candidate: Inputs, reference: Inputs) -> None:
 def _mismatches(recording: Recording, inputs: Inputs) -> dict[str, tuple[list[int], list[int]]] | None:
     theirs = {case.id: case.ids for case in recording.inputs.cases} | (recording.own.differing if recording.own else {})
     found = {case.id: (case.ids, theirs[case.id]) for case in inputs.cases if case.ids != theirs[case.id]}
+    found |= {case.id: (case.ids, theirs[case.id]) for case in recording.inputs.added if case.id in theirs}
     return found if found or recording.own else None
 
 

@@ -5,8 +5,17 @@ from itertools import accumulate, pairwise
 from typing import Any
 
 from parity_lib.common.precision import coarser
+from parity_lib.core.checks.identity import same_bits
 from parity_lib.core.evidence.floor import honest_paths
-from parity_lib.core.evidence.records import OfAPass, PassComparison, PassOutput, Recording, Run, WeightsSource
+from parity_lib.core.evidence.records import (
+    Comparison,
+    OfAPass,
+    PassComparison,
+    PassOutput,
+    Recording,
+    Run,
+    WeightsSource,
+)
 from parity_lib.core.evidence.scores import Scores
 from parity_lib.core.evidence.trace import Errors, Trace, estimate
 from parity_lib.core.passes import FORWARD, STOCK_PATH
@@ -66,8 +75,8 @@ class Measurement:
         )
         if output.spec.kind == "prefill" and output.trace is not None:
             pass_.stock = Trace.join([scores.trace for scores in stock])
-            pass_.stock_items = scored_items(self.inputs, stock)
-            if self.whose == "candidate":
+            pass_.stock_items = scored_items(output.items, stock)
+            if self.whose == "candidate" and not output.spec.added:
                 original = self.reference.exact(output.spans(self.inputs), None)
                 pass_.original_option_logits = Trace.join([scores.trace for scores in original]).option_logits
                 loss = self._errors(output, original)
@@ -109,13 +118,18 @@ class Measurement:
         ]
         return Errors.join([Scores(path).against(scores) for path, scores in zip(paths, exact, strict=True)])
 
-    def decode_stock(self) -> None:
+    def decode_stock(self, comparison: Comparison) -> None:
         """Only where `identical` is still possible is the stock path's own decoding worth its time."""
-        comparison, forward = self.comparison, self.comparison.find(FORWARD.id)
+        forward, stop_ids = comparison.find(FORWARD.id), self.inputs.stop_ids
         possible = forward.items == forward.stock_items if forward else self.settings.require == "identical"
+        own = self.comparison.compared
+        if comparison is not self.comparison:  # these are the added passes
+            possible = all(same_bits(each, stop_ids) and not each.own_plain for each in comparison.compared)
+            possible &= all(each.spec.bitwise_against == STOCK_PATH for each in comparison.compared)
+            own = [each for each in self.comparison.passes if each.spec.role == "compared"]
         waiting = [
             pass_
-            for pass_ in comparison.compared
+            for pass_ in own
             if pass_.spec.kind == "greedy" and pass_.spec.bitwise_against == STOCK_PATH and not pass_.own_plain
         ]
         if not (possible and waiting and self.whose == "original"):
@@ -123,7 +137,10 @@ class Measurement:
         # A loop that drafts, also in a batch, answers to plain decoding of one row.
         alone = any(item.drafted for pass_ in comparison.passes for item in pass_.items)
         asked = [
-            (each.spec.model_copy(update={"batch": 1}) if alone else each.spec, [item.asked for item in each.items])
+            (
+                each.spec.model_copy(update={"batch": 1}) if alone else each.spec,
+                [item.asked.model_copy(update={"row": item.row}) for item in each.items],
+            )
             for each in waiting
         ]
         given = Settings.model_construct(**self.recording.parameters)

@@ -1,7 +1,9 @@
 """Run a loaded engine over cases, and gather what it gives."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
+from itertools import pairwise
 from pathlib import Path
 
 from parity_lib.common.progress import track
@@ -39,22 +41,29 @@ def walks(scorings: list[Scoring], streamed: bool) -> list[list[Scoring]]:
 
 
 def score_all(
-    worker: Worker, inputs: Inputs, spec: PassSpec, folder: Path, label: str, keep_logits: bool, streamed: bool = False
+    worker: Worker,
+    inputs: Inputs,
+    spec: PassSpec,
+    folder: Path,
+    label: str,
+    keep_logits: bool,
+    streamed: bool = False,
+    cases: Sequence[int] = (),
 ) -> PassOutput:
+    """The workload's cases, unless others are given."""
     worker.forget()
-    cases = range(len(inputs.cases))
+    cases = cases or range(len(inputs.cases))
     scorings = [Scoring(inputs.span(case, spec.action_head), scores_path(folder, spec.id, case)) for case in cases]
     for call in track(walks(scorings, streamed), f"{label}: scoring{' actions' if spec.action_head else ''}"):
         worker.score(call, keep_logits)
     scores = [Scores(each.path) for each in scorings]
-    return PassOutput(spec=spec, items=scored_items(inputs, scores), trace=Trace.join([each.trace for each in scores]))
+    asked = [SequenceOutput(case=case, row=inputs.span(case).row) for case in cases]
+    return PassOutput(spec=spec, items=scored_items(asked, scores), trace=Trace.join([each.trace for each in scores]))
 
 
-def scored_items(inputs: Inputs, scores: list[Scores]) -> list[SequenceOutput]:
-    return [
-        SequenceOutput(case=case, digest=score.digest, missing_rows=score.missing_rows, row=inputs.span(case).row)
-        for case, score in enumerate(scores)
-    ]
+def scored_items(asked: list[SequenceOutput], scores: list[Scores]) -> list[SequenceOutput]:
+    pairs = zip(asked, scores, strict=True)
+    return [item.model_copy(update={"digest": each.digest, "missing_rows": each.missing_rows}) for item, each in pairs]
 
 
 def decodable(inputs: Inputs) -> list[SequenceOutput]:
@@ -66,9 +75,12 @@ def calls_of(inputs: Inputs, items: list[SequenceOutput], size: int) -> list[lis
     """The requests of each call to `generate`. A batch mixes lengths, and its longest is not its first or last row."""
     if size == 1:
         return [[item] for item in items]
+    if all(item.sampling for item in items):  # these have been in their calls before
+        starts = [index for index, item in enumerate(items) if item.row == 0]
+        return [items[start:end] for start, end in pairwise([*starts, len(items)])]
     calls = []
-    for length in dict.fromkeys(inputs.cases[item.case].max_tokens for item in items):
-        alike = [item for item in items if inputs.cases[item.case].max_tokens == length]
+    for length in dict.fromkeys(inputs.case(item.case).max_tokens for item in items):
+        alike = [item for item in items if inputs.case(item.case).max_tokens == length]
         alike.sort(key=lambda item: len(item.prompt(inputs)))
         count = math.ceil(len(alike) / size)
         calls += [batch[1::2] + batch[::2][::-1] for batch in (alike[first::count] for first in range(count))]
@@ -91,7 +103,7 @@ def decode_all(
 ) -> PassOutput:
     items: list[SequenceOutput] = []
     for call in track(calls_of(inputs, asked, spec.batch), f"{label}: {spec.name}"):
-        length = spec.max_tokens or inputs.cases[call[0].case].max_tokens or sampling.max_tokens
+        length = spec.max_tokens or inputs.case(call[0].case).max_tokens or sampling.max_tokens
         paths = [scores_path(folder, spec.id, item.key) for item in call]
         items += worker.generate(call, replace(sampling, max_tokens=length), paths)
     return output_of(spec, items, folder)

@@ -1,6 +1,6 @@
 """Passes over the workload: what to ask of a candidate."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,6 +12,7 @@ from parity_lib.core.evidence.records import PassOutput, SequenceOutput
 from parity_lib.core.passes import ACTION, ALONE, BATCH, FORWARD, PassSpec
 from parity_lib.core.plugins import known_passes
 from parity_lib.core.settings import Settings
+from parity_lib.runtime.asking import Asking, Call
 from parity_lib.runtime.candidate import Candidate
 from parity_lib.runtime.outputs import decodable
 
@@ -30,9 +31,14 @@ class Pass:
     rows: Callable[[Inputs, Settings], int] | None = None
     """How many rows of logits it leaves on disk, where its requests do not say."""
 
+    calls: Callable[[Asking], Iterable[Call]] | None = None
+    """In place of `requests`, for a pass that arranges its own batches and settings."""
+
     def __call__(self, candidate: Candidate) -> PassOutput | None:
         if self.run is not None:
             return self.run(candidate)
+        if self.calls is not None:
+            return candidate.make_calls(self.spec, self.calls)
         if self.spec.kind == "prefill":
             return candidate.score(self.spec)
         return candidate.decode(self.spec, self.requests(candidate.inputs))
@@ -45,7 +51,7 @@ class Pass:
             return sum(
                 1 if inputs.classes else (len(case.ids) - case.start) // inputs.stride + 1 for case in inputs.cases
             )
-        own = (inputs.cases[item.case].max_tokens for item in self.requests(inputs))
+        own = (inputs.case(item.case).max_tokens for item in self.requests(inputs))
         return sum(self.spec.max_tokens or length or settings.max_tokens for length in own)
 
     def __repr__(self) -> str:
@@ -77,6 +83,15 @@ def decode(batch: int = 1, max_tokens: int | None = None) -> Pass:
 
 def usual_passes() -> list[Pass]:
     return [forward(), action_head(), decode(), decode(BATCH.batch)]
+
+
+def in_two_stages(
+    passes: Sequence[Pass], inputs: Inputs, settings: Settings, at_once: bool
+) -> tuple[list[Pass], list[Pass]]:
+    """Those to make now, and the added ones, which wait for the verdict on those."""
+    first = [each for each in passes if not each.spec.added]
+    later = [each for each in passes if each.spec.added and each.size(inputs, settings)]
+    return (first + later, []) if at_once or not first else (first, later)
 
 
 def with_parameters(settings: Settings, passes: Sequence[Pass]) -> Settings:

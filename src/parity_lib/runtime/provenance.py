@@ -44,7 +44,7 @@ def detokenize(
     if inputs.task in ("classifier", "decision"):
         return dict(enumerate(inputs.classes))
     likeliest = sorted({int(token) for trace in traces if trace is not None for token in trace.top_ids[:, 0]})
-    texts = [(inputs.cases[item.case].ids[: item.kept][-1:], item.lead + item.tokens) for item in items]
+    texts = [(inputs.case(item.case).ids[: item.kept][-1:], item.lead + item.tokens) for item in items]
     texts += [([], [token]) for token in likeliest]
     with open_worker(TORCH, "model") as worker:
         spelt = worker.detokenize(checkpoint, texts)

@@ -4,6 +4,7 @@ import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
+from functools import partial
 from itertools import takewhile
 from typing import Any
 
@@ -12,7 +13,7 @@ from parity_lib.common.precision import Precision, coarsest
 from parity_lib.common.privacy import publishable
 from parity_lib.common.steps import step
 from parity_lib.core.evidence.inputs import Inputs
-from parity_lib.core.evidence.records import Recording, Run
+from parity_lib.core.evidence.records import PassOutput, Recording, Run
 from parity_lib.core.evidence.trace import Trace
 from parity_lib.core.passes import ACTION, ALONE, BATCH, FORWARD, PassId, PassSpec
 from parity_lib.core.plugins import engine_named, known_passes, parse_engine
@@ -23,7 +24,7 @@ from parity_lib.runtime.calls import functions_called
 from parity_lib.runtime.candidate import Candidate
 from parity_lib.runtime.host import open_worker
 from parity_lib.runtime.outputs import batches, decodable, score_all, scoring_passes
-from parity_lib.runtime.passes import Pass, usual_passes, with_parameters
+from parity_lib.runtime.passes import Pass, in_two_stages, usual_passes, with_parameters
 from parity_lib.runtime.plan import copies_weights, plan
 from parity_lib.runtime.provenance import describe_side, detokenize
 from parity_lib.runtime.runner import REORDERINGS, Load, Reordering, Weights
@@ -36,12 +37,13 @@ from parity_lib.workloads.cases import Workload
 
 def planned_passes(settings: Settings) -> list[Pass]:
     """Those that the parameters call for."""
+    last = [each for technique in live_techniques() for each in technique.last_passes(settings)]
     if instead := next(filter(None, (each.passes_instead(settings) for each in live_techniques())), None):
-        return instead
+        return instead + last
     passes = usual_passes()
     for technique in live_techniques():
         passes = technique.plan(passes, settings)
-    return passes
+    return passes + last
 
 
 @step
@@ -76,7 +78,8 @@ def recorded_parameters(settings: Settings, workload: Workload) -> dict[str, Any
 
 class _Recorder:
     def __init__(self, inputs: Inputs, settings: Settings, passes: Sequence[Pass], portable: bool):
-        self.inputs, self.settings, self.passes, self.portable = inputs, settings, passes, portable
+        self.inputs, self.settings, self.portable = inputs, settings, portable
+        self.passes, self.later = in_two_stages(passes, inputs, settings, at_once=portable)
         self.request = candidate_load(settings, settings.dtype)
         self.engine, self.checkpoint = self.request.engine, self.request.checkpoint
         self.may_ignore_checkpoint = self.engine.kind == "function" and settings.candidate_model is not None
@@ -106,11 +109,9 @@ class _Recorder:
         if settings.require != "identical":
             runs = self.rerun_in_float32(runs[0], loaded)
         stock = self.portable and self.engine == checkpoint.stock_engine
-        floors = [self.reordered(kind) for kind in REORDERINGS if stock]
-        outputs = [output for run in runs for output in run.passes]
-        tokenizer = checkpoint if checkpoint.has_tokenizer else checkpoint_of(settings, "reference")
-        items = [item for output in outputs for item in output.items]
-        words = detokenize(tokenizer, inputs, items, [output.trace for output in outputs])
+        added = [each for each in runs[0].passes if each.spec.added and each.spec.kind == "prefill"]
+        added = [each for each in added if each.spec.role == "compared"]
+        floors = [self.reordered(kind, added) for kind in REORDERINGS if stock]
         recording = Recording(
             side=side,
             parameters=recorded_parameters(settings, workload),
@@ -120,11 +121,36 @@ class _Recorder:
             runs=runs,
             reorderings=[floor[FORWARD.id] for floor in floors],
             action_reorderings=[floor[ACTION.id] for floor in floors if ACTION.id in floor],
-            words=words,
+            added_reorderings={each.pass_id: [floor[each.pass_id] for floor in floors] for each in added if floors},
+            words=self.words(runs),
             notes=list(dict.fromkeys([*loaded.notes, *self.notes])),
         )
         recording._scratch = None if self.portable else self.scratch_files
+        if self.later and not self.fatal:
+            recording._later = self.go_on
         return recording
+
+    def words(self, runs: list[Run]) -> dict[int, str]:
+        outputs = [output for run in runs for output in run.passes]
+        tokenizer = self.checkpoint if self.checkpoint.has_tokenizer else checkpoint_of(self.settings, "reference")
+        items = [item for output in outputs for item in output.items]
+        return detokenize(tokenizer, self.inputs, items, [output.trace for output in outputs])
+
+    def go_on(self, recording: Recording) -> list[Run]:
+        """It is loaded again, so that it and the reference are never in memory together."""
+        runs, made = [run.emptied() for run in recording.runs], dict[Precision, Run]()
+        for run in runs:
+            if (same := made.setdefault(run.asked, run)) is not run:
+                run.passes, run.crashes = same.passes, same.crashes
+                continue
+            try:
+                with self.open(run.asked) as (worker, loaded):
+                    self._note_crashes(run, self._make_passes(self.candidate(worker, loaded, run), self.later))
+            except EngineError as error:
+                self._note_crashes(run, {self.later[0].spec: error})
+        recording.words |= self.words(runs)
+        recording.notes = list(dict.fromkeys(recording.notes + self.notes))
+        return runs
 
     @contextmanager
     def open(self, dtype: Precision, reordering: Reordering | None = None) -> Iterator[tuple[Worker, Loaded]]:
@@ -151,8 +177,8 @@ class _Recorder:
         return ignored_checkpoint.needs_no_weights(request, self.inputs, loaded, run, folder, settings.timeout)
 
     def run(self, worker: Worker, loaded: Loaded, asked: Precision) -> Run:
-        folder, found = self.scratch_files.folder(asked), _found_precision(loaded)
-        folder.mkdir()
+        self.scratch_files.folder(asked).mkdir()
+        found = _found_precision(loaded)
         run = Run(
             asked=asked,
             # Float32 parameters and outputs do not rule out 16-bit arithmetic between them; the rerun will tell.
@@ -161,16 +187,15 @@ class _Recorder:
             quantized=loaded.quantized,
             passes=[],
         )
-        greedy = replace(greedy_sampling(self.inputs, self.settings), order=loaded.order)
-        request = replace(self.request, dtype=asked)
-        candidate = Candidate(
-            worker, request, loaded, self.inputs, self.settings, greedy, run, folder, self.portable, self.notes
-        )
+        candidate = self.candidate(worker, loaded, run)
         if candidate.lossy and not self.portable and (weights := self._weights(candidate)):
             self.scratch_files.weights[asked] = weights
         for technique in live_techniques():
             technique.begin(candidate)
-        self._make_passes(candidate)
+        errors = self._make_passes(candidate, self.passes)
+        if errors and not (run.passes or candidate.afterwards):
+            raise next(iter(errors.values()))
+        self._note_crashes(run, errors)
         with suppress(EngineLostError):
             for technique in live_techniques():
                 technique.finish(candidate)
@@ -179,6 +204,13 @@ class _Recorder:
         for finish in candidate.afterwards:
             finish()
         return run
+
+    def candidate(self, worker: Worker, loaded: Loaded, run: Run) -> Candidate:
+        greedy = replace(greedy_sampling(self.inputs, self.settings), order=loaded.order)
+        request, folder = replace(self.request, dtype=run.asked), self.scratch_files.folder(run.asked)
+        return Candidate(
+            worker, request, loaded, self.inputs, self.settings, greedy, run, folder, self.portable, self.notes
+        )
 
     def _weights(self, candidate: Candidate) -> Weights | None:
         """For the reference to hold. They are copied only where no file has them."""
@@ -189,10 +221,10 @@ class _Recorder:
         fingerprint = candidate.worker.export_weights(folder := candidate.folder / "weights")
         return Weights(folder, fingerprint=fingerprint) if fingerprint else None
 
-    def _make_passes(self, candidate: Candidate) -> None:
+    def _make_passes(self, candidate: Candidate, passes: Sequence[Pass]) -> dict[PassSpec, EngineError]:
         """A pass that crashes is named, and costs none of the others. Only if all crash is there nothing to judge."""
         run, errors = candidate.run, dict[PassSpec, EngineError]()
-        for each in takewhile(lambda each: each.spec.id not in self.fatal, self.passes):
+        for each in takewhile(lambda each: each.spec.id not in self.fatal, passes):
             try:
                 before = candidate.worker.kernel_calls()
                 if output := each(candidate):
@@ -203,11 +235,13 @@ class _Recorder:
                 if isinstance(error, EngineLostError):
                     self.fatal.add(each.spec.id)
                     break
-        if errors and not (run.passes or candidate.afterwards):
-            raise next(iter(errors.values()))
+        return errors
+
+    def _note_crashes(self, run: Run, errors: dict[PassSpec, EngineError]) -> None:
         for spec, crash in errors.items():
             if run.asked == self.settings.dtype:
-                run.crashes[spec.name] = publishable(crash)
+                hint = "; if it is not meant for such requests, lower context or batch" if spec.added else ""
+                run.crashes[spec.name] = publishable(crash) + hint
             else:  # many kernels have no float32
                 what = "The forward pass" if spec.kind == "prefill" else "Decoding"
                 self.notes.append(f"{what} could not be checked in full in float32 ({publishable(crash)}).")
@@ -260,12 +294,14 @@ class _Recorder:
             self.notes.append(f"The candidate could not run in float32 ({publishable(error)}).")
         return None
 
-    def reordered(self, reordering: Reordering) -> dict[PassId, Trace]:
+    def reordered(self, reordering: Reordering, added: list[PassOutput]) -> dict[PassId, Trace]:
         folder = self.scratch_files.scratch.path / reordering
         folder.mkdir()
         with self.open("float32", reordering) as (worker, loaded):
-            specs, label = scoring_passes(self.inputs), f"floor ({reordering})"
-            passes = [score_all(worker, self.inputs, spec, folder, label, False, loaded.streamed) for spec in specs]
+            cases = {spec: list[int]() for spec in scoring_passes(self.inputs)}
+            cases |= {output.spec: [item.case for item in output.items] for output in added}
+            score = partial(score_all, worker, self.inputs, folder=folder, label=f"floor ({reordering})")
+            passes = [score(spec, keep_logits=False, streamed=loaded.streamed, cases=cases[spec]) for spec in cases]
         return {output.pass_id: output.trace for output in passes if output.trace is not None}
 
 

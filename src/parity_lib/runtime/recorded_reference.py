@@ -1,32 +1,39 @@
 """A recording as the reference. It cannot score new tokens, so decoding is compared up to the first fork."""
 
-from itertools import accumulate
+from itertools import accumulate, takewhile
 
 import numpy as np
 
 from parity_lib.common.errors import ParityError
 from parity_lib.common.precision import Precision
 from parity_lib.core.evidence.floor import noise_floor
+from parity_lib.core.evidence.inputs import Inputs
 from parity_lib.core.evidence.records import Comparison, PassComparison, PassOutput, Recording, Run, SequenceOutput
 from parity_lib.core.evidence.trace import ANY_STOP, Errors, Trace, estimate
-from parity_lib.core.passes import PassId
+from parity_lib.core.passes import FORWARD
 from parity_lib.core.settings import Settings
 
 
-def compare_recordings(run: Run, reference: Recording, settings: Settings) -> Comparison:
+def compare_recordings(run: Run, inputs: Inputs, reference: Recording, settings: Settings) -> Comparison:
     if not reference.reorderings:
         raise ParityError(
             f"the reference was recorded with {reference.side.engine}, and has no floor; "
             f"make it with `parity record {'laya' if reference.inputs.task == 'decision' else 'torch'}`"
         )
-    if not all(_is_usual(output) for output in run.passes if output.spec.role == "compared"):
+    if not all(_is_usual(output) for output in run.passes if output.spec.role == "compared" and not output.spec.added):
         raise ParityError("the reference must score the prompts that these passes sent, so it cannot be a recording")
     exact, stock = _run_in(reference, "float32"), _run_in(reference, run.precision)
     reorderings = {"forward": reference.reorderings, "action": reference.action_reorderings}
+    reorderings |= reference.added_reorderings
 
     passes = []
     for output in (output for output in run.passes if output.spec.role != "probe"):
-        scored: PassId = output.pass_id if output.spec.kind == "prefill" else "forward"
+        same, scored = exact.find(output.pass_id), output.pass_id if output.spec.kind == "prefill" else FORWARD.id
+        if output.spec.added:
+            if same is None or not (output := _shared(output, same, inputs, reference.inputs)).items:
+                continue
+            if output.spec.kind != "prefill":  # rounding grows with the context, so the long cases give the floor
+                scored = next(iter(reference.added_reorderings), scored)
         exact_trace, stock_trace = _trace(exact.find(scored)), _trace(stock.find(scored))
         if run.precision == "float32":
             floor = noise_floor([estimate(exact_trace, trace) for trace in reorderings[scored]])
@@ -39,7 +46,9 @@ def compare_recordings(run: Run, reference: Recording, settings: Settings) -> Co
             pass_.candidate = output.trace
         else:
             output = _with_overruns(output, run)
-            pass_ = _up_to_first_fork(output, exact.passes[1], floor, reference.inputs.stop_ids)
+            pass_ = _up_to_first_fork(
+                output, same if same and output.spec.added else exact.passes[1], floor, reference.inputs.stop_ids
+            )
         pass_.stock_finite = bool(stock_trace.usable.all())
         if pass_.candidate is not None:
             pass_.error = estimate(pass_.reference, pass_.candidate)
@@ -47,6 +56,19 @@ def compare_recordings(run: Run, reference: Recording, settings: Settings) -> Co
             pass_.stock_items = same_mode.items
         passes.append(pass_)
     return run.comparison(passes, weights="original" if settings.budget is None else "unknown", exact=False)
+
+
+def _shared(output: PassOutput, other: PassOutput, inputs: Inputs, others: Inputs) -> PassOutput:
+    """An added pass as far as both sides asked the same. Later requests may follow from earlier answers."""
+
+    def asked(item: SequenceOutput, of: Inputs) -> tuple[object, ...]:
+        limits = item.sampling and (item.sampling.max_tokens, item.sampling.stop_ids)
+        return item.prompt(of), of.span(item.case).rows, limits
+
+    pairs = zip(output.items, other.items, strict=False)
+    items = [item for item, _ in takewhile(lambda pair: asked(pair[0], inputs) == asked(pair[1], others), pairs)]
+    whole = output.spec.kind != "prefill" or len(items) == len(output.items) == len(other.items)
+    return output.model_copy(update={"items": items if whole and output.listed is None else []})
 
 
 def _is_usual(output: PassOutput) -> bool:

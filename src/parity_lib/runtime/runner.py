@@ -16,7 +16,7 @@ from parity_lib.core.engines import EngineSpec
 from parity_lib.core.evidence.inputs import Inputs
 from parity_lib.core.evidence.records import OwnTokens
 from parity_lib.core.evidence.trace import Question
-from parity_lib.core.generation import ORDER, Generation, Sampling
+from parity_lib.core.generation import ORDER, Generation
 from parity_lib.runtime.checkpoint import Checkpoint
 
 Reordering = Literal["float64", "shifted"]
@@ -86,11 +86,17 @@ class Runner:
     """Whether `logits` also takes `token_type_ids`."""
     chunks: Callable[[list[int], int], Iterator[Any]] | None = None
     """Like `logits`, but so many rows at a time, so that they are never all in memory."""
+    some_rows: Callable[[list[int], Sequence[int]], Any] | None = None
+    """Like `logits`, but it computes only the rows at these positions."""
+    padded: Callable[[list[list[int]], list[list[int]], int], Any] | None = None
+    """The logits of several cases in one batch, given their ids, their segments and the token to pad them with."""
     hidden_states: Callable[[], Array | None] | None = None
     """After `logits`, what its head was given."""
     head: Callable[[Array], Any] | None = None
     """The logits for such hidden states."""
-    generate: Callable[[list[list[int]], Sampling], list[Generation]] | None = None
+    generate: Callable[[list[list[int]], Any], list[Generation]] | None = None
+    """It takes the prompts and a `Sampling`, or one for each prompt if its `features` allow."""
+    features: frozenset[str] = frozenset()
     decide: Callable[[Sequence[Question]], list[tuple[Array, Array]]] | None = None
     """A decision model's stand-in for `logits`: for each question of a batch, those of its options and actions."""
     own_tokens: Callable[[Inputs], OwnTokens] | None = None
@@ -117,6 +123,8 @@ class Runner:
     """The user's function that made it."""
     order: tuple[str, ...] = ORDER
     """In which its sampler applies the temperature and the filters."""
+    presumed_order: bool = False
+    """Whether that is only the usual order, since the user's code says nothing of its sampler."""
     draft_logits: Callable[[list[int]], Any] | None = None
     """Like `logits`, for whatever drafts for it."""
     eager: bool = False

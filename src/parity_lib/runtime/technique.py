@@ -34,6 +34,10 @@ class LiveTechnique(Technique):
         """The passes to run where a notebook lists none."""
         return passes
 
+    def last_passes(self, settings: Settings) -> list[Pass]:
+        """Those that follow, whatever the others are."""
+        return []
+
     def record(
         self, workload: Workload, inputs: Inputs, settings: Settings, passes: Sequence[Pass], portable: bool
     ) -> Recording | None:

@@ -29,6 +29,7 @@ from parity_lib.runtime import function as custom
 from parity_lib.runtime.checkpoint import Checkpoint
 from parity_lib.runtime.generations import item_of
 from parity_lib.runtime.hardware import prefer_openblas
+from parity_lib.runtime.logits import MissingRowsError, kept_logits
 from parity_lib.runtime.runner import Load, Runner, WeightMismatch, WeightMismatchError
 from parity_lib.runtime.tokens import encoding as tokens
 from parity_lib.runtime.tokens.own import compare_tokens
@@ -42,6 +43,7 @@ CHUNK = 2**25
 """The logits that an engine is asked for at a time, where they are many."""
 WORTH_IT = 4
 """Hidden states stand in for logits that are this many times as many."""
+ROUTER_REACH = 32
 CANARY_TOKENS = 8
 CANARY_QUESTIONS = 3
 NO_SEGMENTS = "The candidate takes no token_type_ids, so it ran without the segments that the reference had."
@@ -78,6 +80,9 @@ class Loaded:
     drops_segments: bool = False
     """Whether the cases have segments that it cannot be given."""
     streamed: bool = False
+    features: frozenset[str] = frozenset()
+    presumed_order: bool = False
+    pads: bool = False
 
 
 class Worker:
@@ -158,6 +163,9 @@ class Worker:
             shows_drafter=runner.draft_logits is not None,
             drops_segments=drops_segments,
             streamed=runner.together is not None,
+            features=runner.features,
+            presumed_order=runner.presumed_order,
+            pads=runner.padded is not None,
         )
 
     def weight_mismatch(self, request: Load, inputs: Inputs) -> WeightMismatch | None:
@@ -206,7 +214,10 @@ class Worker:
         return 1 if self.inputs.task in ("classifier", "decision") else len(ids)
 
     def _logits(self, ids: Sequence[int], segments: Sequence[int] = ()) -> Array:
-        logits = self._checked(self.runner.forward(ids, segments))
+        return self._with_classes(self.runner.forward(ids, segments))
+
+    def _with_classes(self, output: Any) -> Array:
+        logits = self._checked(output)
         return np.pad(logits, ((0, 0), (0, 1))) if len(self.inputs.classes) > self.inputs.vocab_size else logits
 
     def _decision(self, span: ScoringRequest) -> Array:
@@ -280,7 +291,15 @@ class Worker:
                 return
             compact.unlink()
         rows = self._rows(span.ids)
-        if self.inputs.stride > 1 and runner.chunks and not span.segments:
+        switches = bool(span.targets) and span.start < (self.inputs.rope_switch or 0) < len(span.ids)
+        wanted = span.rows or (range(span.start, rows) if switches else ())
+        if wanted:
+            try:
+                logits, missing = self._checked(kept_logits(runner, span, self.inputs.rope_switch)), 0
+            except MissingRowsError as error:
+                logits, missing = np.full((len(wanted), self.inputs.vocab_size), np.nan, np.float32), error.args[0]
+            chunks, rows, span = iter([logits]), len(wanted), replace(span, start=0)
+        elif self.inputs.stride > 1 and runner.chunks and not span.segments:
             chunks, missing = map(self._checked, runner.chunks(list(span.ids), CHUNK // self.inputs.vocab_size + 1)), 0
         else:
             logits = self._decision(span) if span.batch else self._logits(span.ids, span.segments)
@@ -288,13 +307,25 @@ class Worker:
             chunks = iter([np.full((rows, logits.shape[1]), np.nan, np.float32) if missing else logits])
         chunks = chain([next(chunks)], chunks)  # the routers have run once there is a first chunk
         margins = runner.router_margins() if runner.router_margins else None
-        if margins is not None:  # the first kept row answers for the rows before it
+        if margins is not None and wanted:  # a kept row answers for the few before it that are not kept
+            begins = np.maximum([0, *np.add(wanted[:-1], 1)], np.subtract(wanted, ROUTER_REACH))
+            margins = np.array([margins[begin : row + 1].min() for begin, row in zip(begins, wanted, strict=True)])
+        elif margins is not None:  # the first kept row answers for the rows before it
             first = len(margins) - rows + span.start
             margins = np.append(margins[: first + 1].min(), margins[first + 1 :])
         write_scores(path, chunks, rows, span, against, keep_logits, missing, margins)
         hidden = runner.hidden_states() if compact and runner.hidden_states and self.inputs.stride == 1 else None
         if compact and hidden is not None and WORTH_IT * hidden.size < (rows - span.start) * self.inputs.vocab_size:
             write_compact(Scores(path), hidden, compact)
+
+    def score_padded(self, scorings: Sequence[Scoring], pad: int) -> None:
+        """All in one batch."""
+        assert self.runner.padded is not None
+        spans = [each.span for each in scorings]
+        output = self.runner.padded([list(each.ids) for each in spans], [list(each.segments) for each in spans], pad)
+        for (span, path, *_), own in zip(scorings, output, strict=True):
+            logits = self._with_classes(own if self.inputs.task == "classifier" else own[: len(span.ids)])
+            write_scores(path, [logits], len(logits), span, None, keep_logits=True)
 
     def _through_the_head(self, hidden: Array) -> Array:
         assert self.runner.head is not None
@@ -303,17 +334,19 @@ class Worker:
     def generate(self, cases: list[SequenceOutput], sampling: Sampling, paths: list[Path]) -> list[SequenceOutput]:
         """Fill in these items in one call. Where the engine shows the logits of each step, they go to `paths`."""
         assert self.runner.generate is not None
-        generations = list(self.runner.generate([case.prompt(self.inputs) for case in cases], sampling))
+        own = [case.sampling or sampling for case in cases]
+        prompts = [case.prompt(self.inputs) for case in cases]
+        generations = list(self.runner.generate(prompts, own[0] if len(set(own)) == 1 else own))
         if len(generations) != len(cases) or not all(hasattr(generation, "tokens") for generation in generations):
             raise ParityError(
                 f"generate(prompts, sampling) must return one Generation for each of the {len(cases)} prompts"
             )
         items = []
         for row, (case, generation, path) in enumerate(zip(cases, generations, paths, strict=True)):
-            item = item_of(case, row, generation, sampling, self.inputs)
+            item = item_of(case, row, generation, own[row], self.inputs)
             if getattr(generation, "logits", None) is not None:
-                steps = self._steps(generation, item)
-                write_scores(path, [steps], len(steps), ScoringRequest(()), None, keep_logits=True)
+                steps, span = self._steps(generation, item), ScoringRequest((), stride=item.span(self.inputs).stride)
+                write_scores(path, [steps], len(steps), span, None, keep_logits=True)
                 item.digest = Scores(path).digest
             items.append(item)
         return items

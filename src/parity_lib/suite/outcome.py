@@ -21,13 +21,19 @@ class Outcome(BaseModel):
     trouble: str = "could not run"
     """Stands in for a verdict."""
     causes: list[str] = []
+    limits: list[str] = []
     remark: str = ""
     skipped: bool = False
 
     @classmethod
     def of(cls, name: str, verdict: Mapping[str, Any], **more: Any) -> Self:
         """From the contents of verdict.json."""
-        return cls(name=name, **{key: verdict[key] for key in ("verdict", "sentence", "causes")}, **more)
+        return cls(
+            name=name,
+            **{key: verdict[key] for key in ("verdict", "sentence", "causes")},
+            limits=verdict.get("limits", []),
+            **more,
+        )
 
     @property
     def status(self) -> int:
@@ -44,8 +50,9 @@ class Outcome(BaseModel):
         return f"{self.verdict}, {'as expected' if self.status == PASSED else f'but {self.expect} was expected'}"
 
     def __str__(self) -> str:
+        limits = [f"limits: {' '.join(self.limits)}"] if self.limits and self.verdict != "different" else []
         head = f"{self.name}: {self.label}{' (up to date)' if self.skipped else ''}: {self.sentence}"
-        return "\n  ".join([head, *(f"cause: {cause}" for cause in self.causes)])
+        return "\n  ".join([head, *(f"cause: {cause}" for cause in self.causes), *limits])
 
 
 def meets(verdict: Verdict, expect: Verdict) -> bool:

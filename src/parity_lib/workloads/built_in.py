@@ -26,6 +26,11 @@ def prompts() -> list[Case]:
     return read_cases(DATA / "prompts.yaml")
 
 
+def chats() -> list[Case]:
+    """With a system turn, tools, a tool's result and thinking."""
+    return read_cases(DATA / "chats.yaml")
+
+
 def _question_data() -> dict[str, Any]:
     return as_text(parse((DATA / "questions.yaml").read_text(encoding="utf-8")))
 

@@ -225,6 +225,8 @@ class Workload(BaseModel):
     """The run's, for every case that does not set them itself."""
     notes: list[str] = []
     """What of the file was left aside, or could have been read another way."""
+    as_chats: bool = False
+    """Whether each text has been made a user's turn, for a candidate that takes nothing else."""
 
     @property
     def cases_as_run(self) -> list[Case]:

@@ -13,7 +13,7 @@ from parity_lib.core.checks.identity import baseline, first_fork, same_bits
 from parity_lib.core.checks.positions import positions
 from parity_lib.core.checks.reading import Reading
 from parity_lib.core.checks.slices import Standard, objection, overall, slice_ratios, worst_floors
-from parity_lib.core.checks.ties import forks, measure_ties, tally
+from parity_lib.core.checks.ties import Ties, forks, measure_ties, tally
 from parity_lib.core.evidence.records import Comparison, Evidence, PassComparison
 from parity_lib.core.passes import FORWARD
 from parity_lib.core.verdicts import SEVERITY, Check, Finding, Verdict
@@ -30,27 +30,42 @@ class Analysis:
         self.limit = self.thresholds.lossy_ratio if self.lossy else self.thresholds.ratio[self.precision]
         self.positions = {each.pass_id: positions(evidence, comparison, each, reading) for each in comparison.passes}
         # The logits of an action head have a scale of their own, and its floor must not excuse the others' errors.
-        alike = [self.positions[each.pass_id] for each in comparison.passes if not each.spec.action_head]
+        # Nor may that of an added pass, which is far higher at a long context.
+        added = [self.positions[each.pass_id] for each in comparison.passes if each.spec.added]
+        usual = (each for each in comparison.passes if not (each.spec.action_head or each.spec.added))
+        alike = [self.positions[each.pass_id] for each in usual] or added
         self.ties = measure_ties(evidence, comparison, alike)
         forward = comparison.find(FORWARD.id)
         self.answers = answers(evidence, forward, self.positions[FORWARD.id], self.ties) if forward else pd.DataFrame()
         floors = worst_floors([table for table in (*alike, self.answers) if len(table)])
         forgives_one = self.precision != "float32" or self.lossy
-        self.standard = Standard(self.limit, self.thresholds, floors, forgives_one)
+        # More passes do not raise the chance of a false alarm: the added ones share that of the others.
+        share = max(len(comparison.passes) - len(added), 1) / len(comparison.passes)
+        thresholds = self.thresholds.model_copy(update={"false_alarm": share * self.thresholds.false_alarm})
+        self.standard = Standard(self.limit, thresholds, floors, forgives_one)
+        self._usual = alike
         self.slices = {each.pass_id: self._slices(each) for each in comparison.passes}
         self.forks = {
-            each.pass_id: forks(evidence, each, self.positions[each.pass_id], self.ties)
+            each.pass_id: forks(evidence, each, self.positions[each.pass_id], self.ties_of(each))
             for each in comparison.passes
             if each.spec.kind == "greedy"
         }
         self.kept: dict[str, Any] = {}
         """What a technique has derived from these tables, so that it does so once."""
 
+    def ties_of(self, pass_: PassComparison) -> Ties:
+        if not pass_.spec.added:
+            return self.ties
+        own = measure_ties(self.evidence, self.comparison, [self.positions[pass_.pass_id]])
+        return max(own, self.ties, key=lambda each: each.usual)
+
     def _slices(self, pass_: PassComparison) -> pd.DataFrame:
         table, standard = self.positions[pass_.pass_id], self.standard
         if pass_.spec.action_head:
             standard = replace(standard, worst_floors=worst_floors([table]))
-        prove = not (self.lossy or pass_.spec.role == "probe" or pass_.rests_on_tokens)
+        elif pass_.spec.added:
+            standard = replace(standard, worst_floors=worst_floors([*self._usual, table]))
+        prove = not (self.lossy or pass_.spec.role == "probe" or pass_.spec.added or pass_.rests_on_tokens)
         return slice_ratios(table, pass_.spec, standard, prove)
 
     def ratio(self, metric: str = "logits") -> float | None:
@@ -78,7 +93,8 @@ class Analysis:
         self, pass_: PassComparison, findings: list[Finding | None] | None, summary: str | None, passing: Verdict
     ) -> Check | None:
         """A probe has no bits to match, and gives `passing` when it shows nothing amiss. None stands for the usual."""
-        shown = objection(self.slices[pass_.pass_id].query("verdict == 'different'"), self.limit)
+        slices = self.slices[pass_.pass_id]
+        shown = objection(slices.query("verdict == 'different'") if pass_.spec.role == "probe" else slices, self.limit)
         own = [self.defect(pass_)] if findings is None else findings
         found = filter(None, [self._not_finite(pass_), self._overrun(pass_), shown, *own])
         fine: Finding = (passing, self.summary(pass_) if summary is None else summary)
@@ -106,7 +122,7 @@ class Analysis:
         table, reference = self.positions[pass_.pass_id], pass_.reference
         for item in pass_.items:
             if item.missing_rows:
-                case = self.evidence.inputs.cases[item.case]
+                case = self.evidence.inputs.case(item.case)
                 rows = len(case.ids) - item.missing_rows
                 return "different", f'it gave {rows} rows of logits for the {len(case.ids)} tokens of case "{case.id}"'
         bad = ~np.isfinite(table["reported"].to_numpy()) if "reported" in table else np.zeros(len(table), bool)
@@ -139,7 +155,7 @@ class Analysis:
 
     def _too_few_cases(self, pass_: PassComparison) -> Finding | None:
         groups, needed = self.positions[pass_.pass_id]["group"].nunique(), self.thresholds.fewest_cases
-        if groups >= needed:
+        if groups >= needed or pass_.spec.added:
             return None
         return (
             "inconclusive",
@@ -148,6 +164,8 @@ class Analysis:
 
     def _too_few_tokens(self, pass_: PassComparison, unless_scored: bool = False) -> Finding | None:
         table, scored = self.positions[pass_.pass_id], "forward" in self.positions
+        if pass_.spec.added:
+            return None
         if pass_.spec.kind != "prefill" and table["step"].max() == 0:
             return "inconclusive", "every generation is one token long, so no step of decoding ran; raise max_tokens"
         needed = self.thresholds.fewest_tokens if scored else self.thresholds.fewest_tokens_alone
@@ -161,7 +179,7 @@ class Analysis:
         )
 
     def _overrun(self, pass_: PassComparison) -> Finding | None:
-        cases = [self.evidence.inputs.cases[item.case].id for item in pass_.items if item.ending == "overrun"]
+        cases = [self.evidence.inputs.case(item.case).id for item in pass_.items if item.ending == "overrun"]
         if not cases:
             return None
         return (
@@ -202,7 +220,7 @@ class Analysis:
             parts.append(f"{with_logprobs:,} came with numbers")
         if (row := overall(slices, "logits")) is not None:
             scale = "its own mean, and no slice stands out" if self.lossy else "the floor"
-            proven = not (self.lossy or pass_.rests_on_tokens)
+            proven = not (self.lossy or pass_.rests_on_tokens or pass_.spec.added)
             bound = f" (at most {figure(row['high'])}; the limit is {figure(self.limit)})" if proven else ""
             parts.append(f"the logit error is {figure(row['ratio'])} times {scale}{bound}")
         elif (row := overall(slices, "logprob")) is not None:

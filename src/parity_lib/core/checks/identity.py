@@ -43,7 +43,7 @@ def check_identical(evidence: Evidence, comparison: Comparison) -> Check:
             total = count(len(pass_.items), pass_.spec.unit)
             reason = (
                 f"require is identical, and in {doing} {len(unequal)} of {total} differ from "
-                f'{baseline(pass_)} in {comparison.precision}, first "{evidence.inputs.cases[unequal[0]].id}"'
+                f'{baseline(pass_)} in {comparison.precision}, first "{evidence.inputs.case(unequal[0]).id}"'
             )
             return Check("bit for bit", "different", reason)
     equalled = " or ".join(dict.fromkeys(f"{baseline(pass_)}'s" for pass_ in comparison.compared))

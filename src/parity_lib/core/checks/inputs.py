@@ -12,7 +12,7 @@ from parity_lib.core.verdicts import Check, Verdict
 
 def check_inputs(evidence: Evidence) -> Check | None:
     """None where the candidate has no tokenizer to compare."""
-    mismatches, cases = evidence.mismatches, evidence.inputs.cases
+    mismatches, cases = evidence.mismatches, [*evidence.inputs.cases, *(c for c in evidence.inputs.added if c.source)]
     if evidence.other_stop_ids and not mismatches:
         expected, found = evidence.other_stop_ids
         return _check("different", f"its checkpoint stops at the tokens {found}, and the reference's at {expected}")

@@ -67,7 +67,7 @@ def _compare(evidence: Evidence, techniques: list[Technique]) -> Result:
     add(Check(name, "inconclusive", unmade, id="unmade") for name in evidence.unmade)
     if not analyses:
         add([Check("outputs", "inconclusive", reading.no_outputs)])
-    elif not analyses[0].comparison.compared and not analyses[0].comparison.crashes:
+    elif all(each.spec.added for each in analyses[0].comparison.compared) and not analyses[0].comparison.crashes:
         add([Check("outputs", "inconclusive", "no pass that can show equivalence was run; add one to the passes")])
     elif evidence.settings.require == "identical":
         add([check_identical(evidence, analyses[0].comparison)])
@@ -79,7 +79,7 @@ def _compare(evidence: Evidence, techniques: list[Technique]) -> Result:
         for technique in techniques:
             technique.annotate(analysis)
             add(technique.checks_at(analysis, judging.passing), technique)
-        for pass_ in (each for each in analysis.comparison.passes if each.spec.role == "probe"):
+        for pass_ in analysis.comparison.probes:
             probed = {each: found for each in techniques if (found := each.probe(analysis, pass_))}
             findings = [finding for each in probed.values() for finding in each.findings] if probed else None
             summary = next((each.summary for each in probed.values() if each.summary is not None), None)
@@ -94,6 +94,7 @@ def _compare(evidence: Evidence, techniques: list[Technique]) -> Result:
         all_notes(judging, techniques),
         analyses,
         [cause for technique in techniques for cause in technique.causes(judging)],
+        [limit for technique in techniques for limit in technique.limits(judging) if analyses],
     )
 
 

@@ -57,7 +57,7 @@ def _where(evidence: Evidence, pass_: PassComparison) -> pd.DataFrame:
     inputs = evidence.inputs
     spans = [item.span(inputs) for item in pass_.items]
     ranges = [np.array(inputs.positions(span)) for span in spans]
-    cases = [inputs.cases[item.case] for item in pass_.items]
+    cases = [inputs.case(item.case) for item in pass_.items]
     per_item = pd.DataFrame(
         {
             "item": range(len(cases)),

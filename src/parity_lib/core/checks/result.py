@@ -33,6 +33,8 @@ class Result:
     """What was not checked, and what a reader should know beside the verdict."""
     analyses: list[Analysis]
     causes: list[str] = field(default_factory=list)
+    limits: list[str] = field(default_factory=list)
+    """How far the verdict reaches: lengths, batch sizes, sampling settings and blocks."""
 
     @property
     def passed(self) -> bool:
@@ -51,7 +53,9 @@ class Result:
 
     def _repr_html_(self) -> str:
         checks = self.to_frame().rename(columns={"name": "check"})
-        return verdict_html(self.verdict, self.sentence, self.causes, checks, self.notes, bool(self.analyses))
+        return verdict_html(
+            self.verdict, self.sentence, self.causes, self.limits, checks, self.notes, bool(self.analyses)
+        )
 
     if not TYPE_CHECKING:  # a notebook may call a technique's table as a method; the library calls the function
 
@@ -75,6 +79,7 @@ class Result:
             "sentence": self.sentence,
             "checks": [asdict(check) for check in self.checks],
             "causes": self.causes,
+            "limits": self.limits,
             "notes": self.notes,
             "parameters": self.evidence.parameters,
         }

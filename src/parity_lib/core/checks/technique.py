@@ -85,6 +85,10 @@ class Technique(Plugin):
     def notes(self, judging: Judging) -> Iterable[str]:
         return ()
 
+    def limits(self, judging: Judging) -> Iterable[str]:
+        """How far the verdict reaches. These sentences stand right under it."""
+        return ()
+
     def causes(self, judging: Judging) -> Iterable[str]:
         return ()
 

@@ -85,6 +85,4 @@ def forks(evidence: Evidence, pass_: PassComparison, table: pd.DataFrame, ties: 
 
 def text_before(evidence: Evidence, item: SequenceOutput, step: int) -> str:
     lead = [item.lead_text] if item.lead else []
-    return "".join(
-        [*evidence.inputs.cases[item.case].pieces[: item.kept], *lead, *item.pieces[:step]][-CONTEXT_TOKENS:]
-    )
+    return "".join([*evidence.inputs.case(item.case).pieces[: item.kept], *lead, *item.pieces[:step]][-CONTEXT_TOKENS:])

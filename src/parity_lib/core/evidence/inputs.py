@@ -1,11 +1,13 @@
 """A workload as one tokenizer turned it into token ids."""
 
+from collections.abc import Sequence
 from typing import Literal
 
 from pydantic import BaseModel, Field
 
 from parity_lib.core.evidence.trace import Question, ScoringRequest
 from parity_lib.core.slots import Extensible, stored_under
+from parity_lib.workloads import Case
 
 Task = Literal["causal", "masked", "classifier", "decision"]
 
@@ -44,6 +46,17 @@ class Encoded(BaseModel):
     decision: Decision | None = None
 
 
+class AddedCase(Encoded):
+    """One that parity adds to the workload."""
+
+    rows: list[int] = []
+    """The positions that are scored, if not all."""
+    stride: int = 1
+    """For its answers; see `ScoringRequest`."""
+    source: Case | None = None
+    """For a chat that both sides render."""
+
+
 class Departures(BaseModel):
     """How the candidate's handling of the cases differs from the reference's, beyond the ids themselves."""
 
@@ -67,6 +80,10 @@ class Inputs(Extensible):
     """How many logits a decision model's action head gives."""
     stop_ids: list[int]
     cases: list[Encoded]
+    added: list[AddedCase] = []
+    """They are numbered after the workload's."""
+    rope_switch: int | None = None
+    """A longer sequence has other RoPE frequencies at all of its positions."""
     fingerprints: dict[str, str]
     """Of the workload, the tokenizer, its vocabulary and its chat template."""
     disputed: dict[str, list[int]] = {}
@@ -80,12 +97,19 @@ class Inputs(Extensible):
     notes: list[str] = []
     """What of the workload did not reach the model, or did in a way that its author may not expect."""
 
+    def case(self, number: int) -> Encoded:
+        return self.cases[number] if number < len(self.cases) else self.added[number - len(self.cases)]
+
+    def added_of(self, kind: str) -> list[int]:
+        """The numbers of the added cases of this kind."""
+        return [number for number, case in enumerate(self.added, len(self.cases)) if case.kind == kind]
+
     def spellings(self, case: Encoded) -> list[list[int]]:
         """Its ids, and those that an engine with a clock of its own may give."""
         return [case.ids, *self.on_other_days.get(case.id, [])]
 
     def span(self, case: int, action: bool = False) -> ScoringRequest:
-        encoded = self.cases[case]
+        encoded = self.case(case)
         if encoded.decision is not None:
             members = encoded.decision.batch
             batch = tuple(other.question for member in members if (other := self.cases[member].decision))
@@ -95,18 +119,20 @@ class Inputs(Extensible):
             )
         labels = range(len(self.classes)) if self.task == "classifier" else encoded.labels
         ids, segments = tuple(encoded.ids), tuple(encoded.segments)
+        if isinstance(encoded, AddedCase):
+            return ScoringRequest(ids, labels=tuple(labels), rows=tuple(encoded.rows))
         return ScoringRequest(
             ids, encoded.start, tuple(labels), encoded.answer_row, segments=segments, stride=self.stride
         )
 
-    def positions(self, span: ScoringRequest) -> range:
+    def positions(self, span: ScoringRequest) -> Sequence[int]:
         """Where a span's rows of logits are. A decision counts as made at its last token, so lengths can be sliced."""
         if self.task == "decision":
             return range(len(span.ids) - 1, len(span.ids))
-        return range(span.start, 1 if self.task == "classifier" else len(span.ids))
+        return span.rows or range(span.start, 1 if self.task == "classifier" else len(span.ids))
 
     def options(self, case: int) -> list[str]:
-        return self.classes if self.task == "classifier" else self.cases[case].options
+        return self.classes if self.task == "classifier" else self.case(case).options
 
     def __repr__(self) -> str:
         lengths = [len(case.ids) for case in self.cases]

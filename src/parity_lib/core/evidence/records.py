@@ -1,5 +1,6 @@
 """What is kept of a run: one engine's `Recording`, and the `Evidence` that sets it beside the reference."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, Literal
 
@@ -9,7 +10,7 @@ from pydantic import BaseModel, Field, PrivateAttr, computed_field, model_valida
 from parity_lib.common.arrays import Array
 from parity_lib.common.precision import Precision
 from parity_lib.common.wording import count
-from parity_lib.core.evidence.inputs import Departures, Inputs
+from parity_lib.core.evidence.inputs import AddedCase, Departures, Inputs
 from parity_lib.core.evidence.trace import ANY_STOP, Errors, ScoringRequest, TopLogprobs, Trace
 from parity_lib.core.generation import Sampling
 from parity_lib.core.passes import FORWARD, PassId, PassSpec
@@ -50,6 +51,8 @@ class SequenceOutput(BaseModel):
     lead_text: str = ""
     stop: int | None = None
     """A token that was added to the stop tokens."""
+    sampling: Sampling | None = None
+    """Its own settings, in a pass whose requests differ in them."""
     inferred: bool = False
     """The candidate gave its text, and the tokens are those that the tokenizer makes of that."""
     broken: bool = False
@@ -67,10 +70,11 @@ class SequenceOutput(BaseModel):
     @property
     def asked(self) -> "SequenceOutput":
         """The request alone, so that it can be made of another path."""
-        return SequenceOutput(**self.model_dump(include={"case", "number", "request", "kept", "lead", "stop"}))
+        fields = ("case", "number", "request", "kept", "lead", "stop", "sampling")
+        return SequenceOutput(**{name: getattr(self, name) for name in fields})
 
     def prompt(self, inputs: Inputs) -> list[int]:
-        return inputs.cases[self.case].ids[: self.kept] + self.lead
+        return inputs.case(self.case).ids[: self.kept] + self.lead
 
     @property
     def targets(self) -> list[int]:
@@ -81,8 +85,12 @@ class SequenceOutput(BaseModel):
         if not self.targets:
             return inputs.span(self.case, action=action_head)
         prompt, stop_ids = self.prompt(inputs), (*inputs.stop_ids, *([] if self.stop is None else [self.stop]))
-        ids = (*prompt, *self.targets[:-1])
-        return ScoringRequest(ids, len(prompt) - 1, targets=tuple(self.targets), stop_ids=stop_ids)
+        stop_ids += tuple(each for each in (self.sampling.stop_ids if self.sampling else ()) if each not in stop_ids)
+        ids, case = (*prompt, *self.targets[:-1]), inputs.case(self.case)
+        span = ScoringRequest(ids, len(prompt) - 1, targets=tuple(self.targets), stop_ids=stop_ids)
+        if isinstance(case, AddedCase):
+            return replace(span, rows=tuple(range(span.start, len(ids))), stride=case.stride)
+        return span
 
 
 class OfAPass(Extensible):
@@ -150,6 +158,10 @@ class Run(AtADtype):
     def find(self, pass_id: PassId) -> PassOutput | None:
         return next((output for output in self.passes if output.pass_id == pass_id), None)
 
+    def emptied(self) -> "Run":
+        shared = {name: getattr(self, name) for name in AtADtype.model_fields if name != "crashes"}
+        return Run(**shared, quantized=self.quantized, passes=[])
+
     def comparison(self, passes: list["PassComparison"], **more: Any) -> "Comparison":
         shared = {name: getattr(self, name) for name in AtADtype.model_fields}
         return Comparison(**shared, **self.slots, passes=passes, **more)
@@ -199,6 +211,7 @@ class Recording(Extensible):
     reorderings: list[Trace] = []
     """From a stock engine only: the float32 floor, which lets the recording serve as a reference."""
     action_reorderings: list[Trace] = []
+    added_reorderings: dict[PassId, list[Trace]] = {}
     words: dict[int, str] = {}
     notes: list[str] = []
     planned: list[PassId] | None = None
@@ -207,11 +220,22 @@ class Recording(Extensible):
     """The names of the listed passes, beyond parity's own, that the candidate did not make."""
     _scratch: Any = PrivateAttr(default=None)
     """While the recording is fresh, the folder that holds its whole logits and its weights."""
+    _later: Callable[["Recording"], list[Run]] | None = PrivateAttr(default=None)
+    """What makes the added passes, if they are still to come. It gives each run again, with those passes alone."""
 
     def __repr__(self) -> str:
         outputs = (output for output in self.runs[0].passes if not output.spec.action_head)
         passes = "; ".join(f"{each.spec.name}, {count(len(each.items), each.spec.unit)}" for each in outputs)
-        return f"{self.side.engine} in {' and '.join(run.precision for run in self.runs)}: {passes}"
+        later = ". The added passes follow if these find no difference" if self._later else ""
+        return f"{self.side.engine} in {' and '.join(run.precision for run in self.runs)}: {passes}{later}"
+
+    def go_on(self) -> list[Run]:
+        """Make the added passes. Each run gains them, and is returned with them alone."""
+        later, self._later = self._later, None
+        found = later(self) if later else []
+        for run, more in zip(self.runs, found, strict=False):
+            run.passes, run.crashes = run.passes + more.passes, run.crashes | more.crashes
+        return found
 
 
 class PassComparison(OfAPass):
@@ -277,7 +301,13 @@ class Comparison(AtADtype):
     def compared(self) -> list[PassComparison]:
         """The passes that can be `identical`. With no forward pass, a baseline is only the others' yardstick."""
         roles = ("compared", "baseline") if self.find(FORWARD.id) else ("compared",)
-        return [pass_ for pass_ in self.passes if pass_.spec.role in roles]
+        return [each for each in self.passes if each.spec.role in roles and (each.stock_items or not each.spec.added)]
+
+    @property
+    def probes(self) -> list[PassComparison]:
+        """Those with no bits to match."""
+        compared = {each.pass_id for each in self.compared}
+        return [each for each in self.passes if each.spec.role != "baseline" and each.pass_id not in compared]
 
 
 class Timing(Extensible):

@@ -53,6 +53,8 @@ class ScoringRequest:
     """The token type of each id. Empty where all are 0."""
     stride: int = 1
     """One in this many of the kept rows, counted from the last, is kept whole. The others have only their trace."""
+    rows: tuple[int, ...] = ()
+    """The only rows that are computed and kept, where a sequence is long."""
 
 
 class Columns(BaseModel):

@@ -12,11 +12,11 @@ import mlx.core as mx
 from mlx.utils import tree_flatten, tree_map_with_path
 from mlx_lm import utils
 from mlx_lm.generate import BatchGenerator, generate_step
-from mlx_lm.sample_utils import make_sampler
+from mlx_lm.sample_utils import make_logits_processors, make_sampler
 
 from parity_lib.common.errors import ParityError
 from parity_lib.common.precision import coarsest
-from parity_lib.core.generation import Generation, Sampling
+from parity_lib.core.generation import FEATURES, Generation, Sampling, Samplings, each_row
 from parity_lib.engines.mlx import BITS
 from parity_lib.engines.mlx.precision import restore_tensors, undo_rounding
 from parity_lib.runtime.checkpoint import Checkpoint
@@ -25,7 +25,7 @@ from parity_lib.runtime.runner import Load, Runner, WeightMismatchError
 from parity_lib.runtime.weights.lazy import Readers
 
 GROUP_SIZE = 64
-ORDER = ("top_p", "top_k", "temperature")
+ORDER = ("top_p", "min_p", "top_k", "temperature")
 """As mlx-lm's `make_sampler` applies them."""
 
 
@@ -132,7 +132,7 @@ def adopt(model: Any) -> Runner:
     parameters = inspect.signature(type(model).__call__).parameters.values()
     if any(each.name == "cache" or each.kind == each.VAR_KEYWORD for each in parameters):
         runner.generate = lambda prompts, sampling: generate(model, prompts, sampling)
-        runner.driven, runner.framework, runner.order = model, "mlx", ORDER
+        runner.driven, runner.framework, runner.order, runner.features = model, "mlx", ORDER, FEATURES
     return runner
 
 
@@ -205,22 +205,51 @@ def keeper(steps: list[Any]) -> Callable[[Any, Any], Any]:
 def seeded_sampler(sampling: Sampling) -> Callable[[Any], Any]:
     if sampling.temperature:
         mx.random.seed(sampling.seed)
-    return make_sampler(sampling.temperature, sampling.top_p, top_k=sampling.top_k)
+    return make_sampler(sampling.temperature, sampling.top_p, sampling.min_p, top_k=sampling.top_k)
+
+
+def penalties(sampling: Sampling, prompt: list[int], unseen: int = 0) -> list[Any]:
+    """mlx-lm's own. They count a window of the text, so each is handed the part that `Sampling` says it counts.
+
+    `unseen` is how many tokens of the prompt the loop leaves out of that text.
+    """
+    size, before = len(prompt) + sampling.max_tokens, mx.array(prompt[:unseen], mx.int32)
+    on_all = make_logits_processors(
+        repetition_penalty=sampling.repetition_penalty * (sampling.repetition_penalty != 1),
+        repetition_context_size=size,
+    )
+    on_the_answer = make_logits_processors(
+        presence_penalty=sampling.presence_penalty,
+        presence_context_size=size,
+        frequency_penalty=sampling.frequency_penalty,
+        frequency_context_size=size,
+    )
+
+    def counting(start: int, penalty: Any, tokens: Any, logits: Any) -> Any:
+        return penalty(mx.concatenate([before, tokens.astype(mx.int32)])[start:], mx.array(logits))
+
+    return [
+        *(partial(counting, 0, each) for each in on_all),
+        *(partial(counting, len(prompt), each) for each in on_the_answer),
+    ]
 
 
 def generate(
-    model: Any, prompts: list[list[int]], sampling: Sampling, processors: Sequence[Any] = ()
+    model: Any, prompts: list[list[int]], sampling: Samplings, processors: Sequence[Any] = ()
 ) -> list[Generation]:
     """`processors` is empty, or has a logits processor for each prompt."""
     if len(prompts) == 1:
-        return [_generate_alone(model, prompts[0], sampling, processors)]
+        return [_generate_alone(model, prompts[0], each_row(sampling, 1)[0], processors)]
     return _generate_batch(model, prompts, sampling, processors)
 
 
 def _generate_alone(model: Any, prompt: list[int], sampling: Sampling, processors: Sequence[Any]) -> Generation:
     tokens: list[int] = []
     steps: list[Any] = []
-    options = {"sampler": seeded_sampler(sampling), "logits_processors": [keeper(steps), *processors]}
+    options = {
+        "sampler": seeded_sampler(sampling),
+        "logits_processors": [keeper(steps), *processors, *penalties(sampling, prompt)],
+    }
     for token, _ in generate_step(mx.array(prompt), model, max_tokens=sampling.max_tokens, **options):
         tokens.append(token)
         if token in sampling.stop_ids:
@@ -229,14 +258,19 @@ def _generate_alone(model: Any, prompt: list[int], sampling: Sampling, processor
 
 
 def _generate_batch(
-    model: Any, prompts: list[list[int]], sampling: Sampling, processors: Sequence[Any]
+    model: Any, prompts: list[list[int]], sampling: Samplings, processors: Sequence[Any]
 ) -> list[Generation]:
+    """mlx-lm prefills 8 rows at a time and decodes 32, so further rows join a batch that is under way."""
     steps: list[list[Any]] = [[] for _ in prompts]
-    stops = [[token] for token in sampling.stop_ids]
-    options = {"max_tokens": sampling.max_tokens, "stop_tokens": stops, "sampler": seeded_sampler(sampling)}
-    with contextlib.closing(BatchGenerator(model, **options)) as batch:
-        chains = [[keeper(kept), *processors[row : row + 1]] for row, kept in enumerate(steps)]
-        rows = batch.insert(prompts, logits_processors=chains)
+    own = each_row(sampling, len(prompts))
+    samplers = {each: seeded_sampler(each) for each in own}
+    with contextlib.closing(BatchGenerator(model, stop_tokens=[[token] for token in own[0].stop_ids])) as batch:
+        chains = [
+            [keeper(kept), *processors[row : row + 1], *penalties(own[row], prompts[row])]
+            for row, kept in enumerate(steps)
+        ]
+        lengths = [each.max_tokens for each in own]
+        rows = batch.insert(prompts, lengths, samplers=[samplers[each] for each in own], logits_processors=chains)
         tokens: dict[int, list[int]] = {row: [] for row in rows}
         while responses := batch.next_generated():
             for response in responses:

@@ -15,7 +15,7 @@ from transformers.models.auto import modeling_auto as auto
 from parity_lib.common.arrays import Array, to_float32
 from parity_lib.common.errors import ParityError
 from parity_lib.common.precision import Precision, coarsest
-from parity_lib.core.generation import ORDER, Generation, Sampling
+from parity_lib.core.generation import Generation, Sampling
 from parity_lib.engines.torch import ATTENTIONS
 from parity_lib.engines.torch import weights as torch_weights
 from parity_lib.engines.torch.adapters import add_adapter, merge_adapter
@@ -23,6 +23,7 @@ from parity_lib.engines.torch.eager_rows import in_rows
 from parity_lib.engines.torch.gguf import round_activations
 from parity_lib.engines.torch.head import Head, logit_chunks
 from parity_lib.engines.torch.replacement import Replacement, on_one_thread, unread_tensors
+from parity_lib.engines.torch.rotaries import steady_frequencies
 from parity_lib.engines.torch.streaming import Stream
 from parity_lib.runtime.checkpoint import TORCH, Checkpoint
 from parity_lib.runtime.float32 import multiplies_in_float32, use_true_float32
@@ -38,6 +39,8 @@ LOADERS = {
 }
 POSITION_SHIFT = 4096
 MOST_COMPILATIONS = 64
+ORDER = ("temperature", "top_k", "top_p", "min_p")
+FEATURES = frozenset({"repetition_penalty", "min_p"})
 UNCOMPILED_DECODING = (
     "Decoding was checked uncompiled: torch.compile(model) leaves generate alone. Compile model.forward to cover it."
 )
@@ -68,8 +71,11 @@ def load(request: Load) -> Runner:
         torch._dynamo.config.fail_on_recompile_limit_hit = True
         model.forward = torch.compile(model.forward, dynamic=True)
     shift = POSITION_SHIFT if request.reordering == "shifted" and positions_are_relative(model) else 0
+    steady_frequencies(model, POSITION_SHIFT if request.reordering == "shifted" and not shift else 0)
     runner = adopt(model, shift, keeps_cache=stream is None)
-    if "compile" not in request.engine.options and "logits_to_keep" in inspect.signature(model.forward).parameters:
+    if "compile" in request.engine.options:
+        runner.some_rows = None
+    if runner.some_rows:
         runner.chunks = partial(logit_chunks, model, runner.logits)
     runner.together = stream.together if stream else None
     runner.eager = "compile" not in request.engine.options and stream is None
@@ -233,18 +239,40 @@ def adopt(model: Any, position_shift: int = 0, keeps_cache: bool = True) -> Runn
             if by_name
             else model(tokens, **extra)
         )
-        return output.logits if hasattr(output, "logits") else output if torch.is_tensor(output) else output[0]
+        return _logits_in(output)
 
     runner.logits, runner.takes_segments = (
         logits,
         takes_segments(model.forward) and (by_name or not hasattr(model, "_orig_mod")),
     )
+    if by_name:
+        runner.padded = partial(_padded, model, runner.takes_segments)
+    if hasattr(model, "can_generate") and "logits_to_keep" in inspect.signature(model.forward).parameters:
+        runner.some_rows = lambda ids, rows: logits(ids, logits_to_keep=torch.tensor(rows, device=device))
     if hasattr(model, "can_generate") and model.can_generate():
         runner.generate = lambda prompts, sampling: generate(model, prompts, sampling)
-        runner.driven, runner.framework = model, "torch"
+        runner.driven, runner.framework, runner.order, runner.features = model, "torch", ORDER, FEATURES
         if hasattr(model, "_orig_mod"):
             runner.notes = (UNCOMPILED_DECODING,)
     return runner
+
+
+def _logits_in(output: Any) -> Any:
+    return output.logits if hasattr(output, "logits") else output if torch.is_tensor(output) else output[0]
+
+
+@torch.no_grad()
+def _padded(model: Any, takes_segments: bool, ids: list[list[int]], segments: list[list[int]], pad: int) -> Any:
+    """On the right, as a tokenizer pads for an encoder."""
+    width = max(map(len, ids))
+
+    def filled(rows: list[list[int]], value: int) -> Any:
+        return torch.tensor([row + [value] * (width - len(row)) for row in rows], device=_device(model))
+
+    more = {"token_type_ids": filled(segments, 0)} if takes_segments and any(segments) else {}
+    return _logits_in(
+        model(input_ids=filled(ids, pad), attention_mask=filled([[1] * len(row) for row in ids], 0), **more)
+    )
 
 
 def _takes(model: Any, *names: str) -> bool:
@@ -304,12 +332,13 @@ def _precision(model: Any, device: Any) -> Precision | None:
 @contextmanager
 def _seeded(sampling: Sampling, device: Any) -> Iterator[dict[str, Any]]:
     """The options that choose tokens. transformers draws from torch's global generator, which is put back after."""
+    options = {name: getattr(sampling, name) for name in sampling.active & FEATURES}
     if sampling.temperature == 0:
-        yield {"do_sample": False}
+        yield options | {"do_sample": False, "min_p": None}
         return
     with torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type):
         torch.manual_seed(sampling.seed)
-        yield {"do_sample": True, **{name: getattr(sampling, name) for name in ORDER}}
+        yield options | {"do_sample": True, **{name: getattr(sampling, name) for name in ORDER[:3]}}
 
 
 @torch.no_grad()
@@ -317,9 +346,11 @@ def generate(model: Any, prompts: list[list[int]], sampling: Sampling, **options
     """Through the model's own `generate`, which gets the options too."""
     width, device = max(map(len, prompts)), _device(model)
     pad = sampling.stop_ids[0] if sampling.stop_ids else 0
+    # transformers' repetition penalty counts the padding too, so that is then a token which the row has anyway.
+    padded = [[pad if sampling.repetition_penalty == 1 else ids[0]] * (width - len(ids)) + ids for ids in prompts]
     with _seeded(sampling, device) as choice:
         output = model.generate(
-            input_ids=torch.tensor([[pad] * (width - len(prompt)) + prompt for prompt in prompts], device=device),
+            input_ids=torch.tensor(padded, device=device),
             attention_mask=torch.tensor([[0] * (width - len(ids)) + [1] * len(ids) for ids in prompts], device=device),
             max_new_tokens=sampling.max_tokens,
             eos_token_id=list(sampling.stop_ids) or None,

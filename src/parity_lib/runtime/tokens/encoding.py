@@ -12,6 +12,7 @@ from parity_lib.common.fingerprints import fingerprint_value
 from parity_lib.core.evidence.inputs import Encoded, Inputs, Task
 from parity_lib.core.generation import shared_length
 from parity_lib.core.thresholds import Thresholds
+from parity_lib.runtime.boundaries import boundaries_of, context_of
 from parity_lib.runtime.checkpoint import Checkpoint
 from parity_lib.runtime.tokens import chats, influence
 from parity_lib.workloads import Case, Workload
@@ -49,10 +50,9 @@ def encode_workload(workload: Workload, checkpoint: Checkpoint, max_tokens: int,
         _choose_decoded(cases, workload.cases)
 
     text_config = config.get_text_config()
-    context = getattr(text_config, "max_position_embeddings", None) or tokenizer.model_max_length
-    # RoBERTa counts two positions that no token can use; the tokenizer of an encoder states the true limit.
-    context = context if task == "causal" else min(context, tokenizer.model_max_length)
+    context, boundaries = longest_sequence(text_config, tokenizer, task), boundaries_of(text_config)
     for case in cases:
+        case.decode &= all(each.decodes or len(case.ids) + max_tokens <= each.length for each in boundaries)
         _check_fits(case, context, max_tokens, text_config.vocab_size)
         _check_segments(case, task, getattr(text_config, "type_vocab_size", 0))
         case.pieces = pieces(tokenizer, case.ids)
@@ -77,6 +77,7 @@ def encode_workload(workload: Workload, checkpoint: Checkpoint, max_tokens: int,
         classes=_classes(config) if task == "classifier" else [],
         stop_ids=stop_ids(checkpoint, tokenizer) if task == "causal" else [],
         cases=cases,
+        rope_switch=next((each.length for each in boundaries if each.rescales), None),
         fingerprints={"workload": workload.fingerprint, "tokenizer": checkpoint.tokenizer_fingerprint()}
         | tokenizer_fingerprints(tokenizer),
         disputed=_disputed(checkpoint, workload, cases, tokenizer, seed),
@@ -84,6 +85,12 @@ def encode_workload(workload: Workload, checkpoint: Checkpoint, max_tokens: int,
         on_other_days=dated,
         notes=notes,
     )
+
+
+def longest_sequence(config: Any, tokenizer: Any, task: Task) -> int:
+    context = context_of(config) or tokenizer.model_max_length
+    # RoBERTa counts two positions that no token can use; the tokenizer of an encoder states the true limit.
+    return context if task == "causal" else min(context, tokenizer.model_max_length)
 
 
 def encode_case(case: Case, tokenizer: Any, task: Task, seed: int, now: datetime = chats.FIXED_DATE) -> Encoded:

@@ -25,7 +25,8 @@ def compare_tokens(
     # An engine may fill in an argument that the case leaves out. It is then told the template's own default.
     choices = [{name: value} for name, value in inputs.template_defaults.items()]
     choices += [inputs.template_defaults] if len(choices) > 1 else []
-    for case, expected in zip(workload.cases_as_run, inputs.cases, strict=True):
+    added = ((each.source, each) for each in inputs.added if each.source)
+    for case, expected in (*zip(workload.cases_as_run, inputs.cases, strict=True), *added):
         found, right = encode_case(case, tokenizer, inputs.task, seed), inputs.spellings(expected)
         if found.ids in right:
             if found.segments != expected.segments:

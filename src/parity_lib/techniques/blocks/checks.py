@@ -42,7 +42,7 @@ class Judged:
     @property
     def unwatched(self) -> list[str]:
         """The passes that it made, and whose blocks were not watched as far as they went."""
-        passes = (each for each in self.comparison.compared if not each.spec.action_head)
+        passes = (each for each in self.comparison.compared if not (each.spec.action_head or each.spec.added))
         return [each.spec.name for each in passes if not self._covers(each)]
 
     def _covers(self, pass_: PassComparison) -> bool:

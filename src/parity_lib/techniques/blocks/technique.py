@@ -94,6 +94,10 @@ class BlockCheck(LiveTechnique):
     def checks(self, judging: Judging) -> list[Check]:
         return [check for each in _counted(judging) for check in each.checks(judging.passing)]
 
+    def limits(self, judging: Judging) -> list[str]:
+        watched = [each.length for found in _counted(judging) if found.comparable for each in found.blocks.sequences]
+        return [f"Blocks were checked on sequences of up to {max(watched):,} tokens." if watched else f"{NOT_CHECKED}."]
+
     def notes(self, judging: Judging) -> list[str]:
         return list(dict.fromkeys(note for each in _counted(judging) for note in each.notes()))
 

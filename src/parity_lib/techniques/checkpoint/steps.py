@@ -69,7 +69,8 @@ def measure_checkpoint(subject: Subject, conversion: Conversion, workload: Workl
     return evidence
 
 
-def _record(subject: Subject, workload: Workload, inputs: Inputs) -> Recording:
+def _record(subject: Subject, workload: Workload, inputs: Inputs, added: bool = True) -> Recording:
+    """A server makes its `added` passes at once, since it is stopped before anything is judged."""
     if subject.runtime not in RUNTIMES:
         return record(workload, inputs, subject.settings)
     given = subject.given
@@ -78,6 +79,8 @@ def _record(subject: Subject, workload: Workload, inputs: Inputs) -> Recording:
     with temporary_server(subject.runtime, subject.weights, given.dtype, **options) as url:
         served = {"candidate": url, "candidate_model": str(subject.weights) if subject.gguf else None}
         recording = record(workload, inputs, given.model_copy(update=served))
+        if added:
+            recording.go_on()
     recording.side.model = public_name(subject.name)
     recording.side.fingerprints[LAUNCHED] = fingerprint_value(subject.pins.digests)
     return recording
@@ -119,7 +122,7 @@ def reload_checkpoint(subject: Subject, evidence: Evidence, workload: Workload) 
 
 
 def _relaunch(subject: Subject, evidence: Evidence, workload: Workload) -> Reload:
-    first, second = SERVER.of(evidence), SERVER.of(_record(subject, workload, evidence.inputs))
+    first, second = SERVER.of(evidence), SERVER.of(_record(subject, workload, evidence.inputs, added=False))
     assert first is not None and second is not None
     for failed, why in second.failed.items():
         raise ParityError(f"in {failed}, {why}")
@@ -156,7 +159,7 @@ def _hide_the_hub(_runner: Runner, empty: str) -> None:
 def _outputs(passes: list[PassComparison] | list[PassOutput], inputs: Inputs) -> dict[str, str]:
     doing = {"forward": "scoring", "alone": "decoding"}
     return {
-        f'{doing[each.pass_id]} "{inputs.cases[item.case].id}"': fingerprint_value([item.digest, item.tokens])
+        f'{doing[each.pass_id]} "{inputs.case(item.case).id}"': fingerprint_value([item.digest, item.tokens])
         for each in passes
         for item in each.items
     }

@@ -35,7 +35,7 @@ class Failure:
 
     @property
     def case(self) -> str:
-        return self.analysis.evidence.inputs.cases[self.item.case].id
+        return self.analysis.evidence.inputs.case(self.item.case).id
 
     @property
     def position(self) -> int:
@@ -54,7 +54,7 @@ class Failure:
 def _rows_of(failure: Failure, item: int, table: pd.DataFrame) -> Array:
     """The rows of a prefix that it shares with earlier cases are kept under those."""
     rows, inputs = (table["item"] == item).to_numpy(), failure.analysis.evidence.inputs
-    case = inputs.cases[failure.pass_.items[item].case]
+    case = inputs.case(failure.pass_.items[item].case)
     if failure.pass_.pass_id == "forward" and case.start:
         shared = np.array([shared_length(case.ids, inputs.cases[other.case].ids) for other in failure.pass_.items])
         rows = rows | (table["position"].to_numpy() < np.minimum(shared, case.start)[table["item"]])
@@ -76,13 +76,10 @@ def failure_of_blocks(analyses: list[Analysis], checks: list[Check]) -> Failure 
     different = {check.precision for check in checks if check.id in CHECKS and check.verdict == "different"}
     for analysis in sorted(analyses, key=lambda each: each.precision != "float32"):
         if analysis.precision in different and (blocks := BLOCKS.of(analysis.comparison)):
-            failing, cases = (
-                Judged(analysis.evidence, analysis.comparison, blocks).failing,
-                analysis.evidence.inputs.cases,
-            )
+            failing, inputs = Judged(analysis.evidence, analysis.comparison, blocks).failing, analysis.evidence.inputs
             watched = blocks.sequences[standing_out(failing)[0].sequence if failing else 0]
             if pass_ := analysis.comparison.find(watched.pass_id):
-                items = [index for index, item in enumerate(pass_.items) if cases[item.case].id == watched.case]
+                items = [index for index, item in enumerate(pass_.items) if inputs.case(item.case).id == watched.case]
                 return Failure(analysis, pass_, items or [0], bool(items), of_outputs=False)
     return None
 

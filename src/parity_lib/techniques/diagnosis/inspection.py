@@ -53,10 +53,10 @@ class Inspection:
 
     def _telling_item(self) -> int:
         """A long case tells more suspects apart, and in one layer it costs little."""
-        cases, watched = self.evidence.inputs.cases, self.watched
+        inputs, watched = self.evidence.inputs, self.watched
         if watched and watched.pass_id == self.pass_.pass_id:
             for index, item in enumerate(self.pass_.items):
-                if cases[item.case].id == watched.case:
+                if inputs.case(item.case).id == watched.case:
                     return index
         return by_strength(self.failure)[0][0]
 

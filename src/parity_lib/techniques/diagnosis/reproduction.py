@@ -34,7 +34,8 @@ def reproduction(result: Result) -> str | None:
     comparison = failure.analysis.comparison
     # The float32 rerun is what tells a converted checkpoint's rounding from a fault.
     changes: dict[str, Any] = {"dtype": comparison.asked} if comparison.weights == "original" else {}
-    changes |= {"only": _cases(failure), "diagnose": False} if failure.proven else {}
+    if failure.proven:
+        changes |= {"diagnose": False} | ({} if failure.pass_.spec.added else {"only": _cases(failure)})
     return _lines(evidence, changes, f'print(result, result.at({failure.case!r}, {failure.position}), sep="\\n")')
 
 
@@ -42,7 +43,7 @@ def _cases(failure: Failure) -> list[str]:
     """A fault of a batch needs the other rows too."""
     inputs, case = failure.analysis.evidence.inputs, failure.item.case
     if SERVER.of(failure.analysis.evidence) is not None and failure.pass_.pass_id in ("batch", "warm"):
-        return list(dict.fromkeys(inputs.cases[item.case].id for item in failure.pass_.items))
+        return list(dict.fromkeys(inputs.case(item.case).id for item in failure.pass_.items))
     decision = inputs.cases[case].decision
     groups = [decision.batch] if decision else batches(inputs, failure.pass_.spec.batch)
     return [inputs.cases[each].id for each in sorted(next((group for group in groups if case in group), [case]))]

@@ -15,7 +15,7 @@ from parity_lib.core.plugins import parse_engine
 from parity_lib.core.settings import Settings
 from parity_lib.runtime import cache
 from parity_lib.runtime.host import open_worker
-from parity_lib.runtime.outputs import batches
+from parity_lib.runtime.outputs import batches, calls_of
 from parity_lib.runtime.reference import Reference
 from parity_lib.runtime.runner import Weights
 from parity_lib.runtime.technique import candidate_load, greedy_sampling
@@ -92,11 +92,16 @@ class Sides:
     def watch(self, worker: Worker, pass_: PassComparison, index: int, most: int | None = None) -> Activations | None:
         """One item again, in its batch if it had one. `most` tokens of a text are enough."""
         inputs, spec, item = self.evidence.inputs, pass_.spec, pass_.items[index]
-        case, path = inputs.cases[item.case], self.scratch.path / "activations"
+        case, path = inputs.case(item.case), self.scratch.path / "activations"
         if spec.kind == "prefill":
             span = whole(item.span(inputs, spec.action_head))
             span = span if span.batch or span.segments else replace(span, ids=span.ids[:most])
             return worker.apply(watch_forward, case.id, span, path)[0]
+        if item.sampling:
+            call = next(call for call in calls_of(inputs, pass_.items, spec.batch) if item in call)
+            prompts, sampling = {inputs.case(each.case).id: each.prompt(inputs) for each in call}, item.sampling
+            found = worker.apply(watch_decoding, (BATCH if call[1:] else ALONE).id, prompts, sampling, path)
+            return next((each for each in found if each.case == case.id), None)
         batch = next((batch for batch in batches(inputs, spec.batch) if item.case in batch), [item.case])
         prompts = {inputs.cases[each].id: inputs.cases[each].ids for each in batch} | {case.id: item.prompt(inputs)}
         sampling = greedy_sampling(inputs, self.settings)

@@ -11,7 +11,7 @@ from scipy import special
 from parity_lib.common.arrays import Array
 from parity_lib.core.evidence.trace import DEPTH, ScoringRequest, summarize
 from parity_lib.faults import registry
-from parity_lib.runtime.logits import span_logits
+from parity_lib.runtime.logits import kept_logits
 from parity_lib.runtime.runner import Runner
 from parity_lib.runtime.weights.diffs import TensorDiff, Value
 from parity_lib.runtime.weights.loaded import take_tensors
@@ -76,7 +76,7 @@ def read_outputs(
 
 def read_logits(runner: Runner, span: ScoringRequest, ids: Array | None) -> Array:
     """The sketch of each row or, given token ids for each row, their log-probabilities."""
-    return _reduce(span_logits(runner, span)[span.start :], ids)
+    return _reduce(kept_logits(runner, span), ids)
 
 
 def _reduce(logits: Array, ids: Array | None) -> Array:

@@ -17,7 +17,15 @@ from parity_lib.core.evidence.trace import ANY_STOP
 from parity_lib.core.generation import shared_length
 from parity_lib.core.verdicts import Finding
 from parity_lib.techniques.sampling.bias import EVERYWHERE, TRAITS, UNIFORM, bias_tests
-from parity_lib.techniques.sampling.evidence import DRAWS, SAMPLED, SURPRISE_RANGE, Draws
+from parity_lib.techniques.sampling.evidence import (
+    DRAWS,
+    SAMPLED,
+    SETTINGS,
+    SURPRISE_RANGE,
+    Draws,
+    in_words,
+    sampling_of,
+)
 from parity_lib.techniques.sampling.parameters import SamplingThresholds
 
 NO_DRAFTER = 1e-3
@@ -30,35 +38,36 @@ class Sample:
     def __init__(
         self, evidence: Evidence, pass_: PassComparison, draws: Draws, table: pd.DataFrame, precision: Precision
     ):
-        assert pass_.sampling is not None
         self.evidence, self.pass_, self.draws, self.table = evidence, pass_, draws, table
-        self.sampling, self.precision, self.thresholds = (
-            pass_.sampling,
-            precision,
-            SamplingThresholds.of(evidence.thresholds),
-        )
+        self.precision, self.thresholds = precision, SamplingThresholds.of(evidence.thresholds)
+        self.samplings = [sampling_of(pass_, item) for item in range(len(pass_.items))]
         self.counted = int(np.isfinite(draws.quantile).sum())
 
     @cached_property
     def tests(self) -> pd.DataFrame:
         table = self.table
         parts = {"the first token of each generation": table["step"] == 0}
-        if any(item.row for item in self.pass_.items):
+        if self.pass_.spec.added:
+            parts = {request: table["request"] == request for request in dict.fromkeys(table["request"])}
+        elif any(item.row for item in self.pass_.items):
             rows = np.array([item.row for item in self.pass_.items])
             alone = (rows == 0) & (np.append(rows[1:], 0) == 0)
             parts |= {"later rows of a batch": rows[table["item"]] > 0, "prompts decoded alone": alone[table["item"]]}
-        error = np.sqrt(2 * table["kl_floor"].to_numpy()) / min(self.sampling.temperature, 1.0)
+        cooling = np.array([min(each.temperature or 1.0, 1.0) / each.repetition_penalty for each in self.samplings])
+        error = np.sqrt(2 * table["kl_floor"].to_numpy()) / cooling[table["item"]]
+        rate = self.thresholds.settings_false_alarm if self.pass_.spec.added else self.thresholds.sampling_false_alarm
         chosen = {name: np.asarray(rows) for name, rows in parts.items()}
-        return bias_tests(self.draws, chosen, error, self.thresholds.sampling_false_alarm, self.thresholds.power)
+        return bias_tests(self.draws, chosen, error, rate, self.thresholds.power)
 
     @cached_property
-    def out_of_support(self) -> pd.DataFrame:
+    def _strays(self) -> pd.DataFrame:
         """The tokens that the filters exclude, or that are too unlikely for a sample of this size to hold."""
         table = self.table.assign(beyond=self.draws.beyond, rarity=self.draws.rarity)
         unheard_of = table["rarity"] < self.thresholds.stray_false_alarm / len(table)
         honest = table["excused"] | table.get("router_tie", False)
         rows = [
             {
+                "item": row.item,
                 "case": row.case,
                 "step": row.step,
                 "after": text_before(self.evidence, self.pass_.items[row.item], row.step),
@@ -69,7 +78,11 @@ class Sample:
             }
             for row in table[((table["beyond"] > 0) | unheard_of) & ~honest].itertuples()
         ]
-        return pd.DataFrame(rows, columns=["case", "step", "after", "candidate", "why"])
+        return pd.DataFrame(rows, columns=["item", "case", "step", "after", "candidate", "why"])
+
+    @property
+    def out_of_support(self) -> pd.DataFrame:
+        return self._strays.drop(columns="item")
 
     @cached_property
     def detectable_effects(self) -> dict[str, float]:
@@ -101,10 +114,13 @@ class Sample:
         forgiven = 0 if self.precision == "float32" else 1 + int(self.thresholds.stray_share * len(self.table))
         if len(self.out_of_support) <= forgiven:
             return None
-        first = self.out_of_support.iloc[0]
+        first = self._strays.iloc[0]
+        item = self.pass_.items[first["item"]]
+        where = f", in row {item.row} of a batch" if item.sampling and item.row else ""
         return "different", (
             f"{len(self.out_of_support)} of {count(len(self.table), 'sampled token')} could not have been drawn with "
-            f'{self.settings}: at step {first["step"]} of case "{first["case"]}", {first["why"]}'
+            f'{in_words(self.samplings[first["item"]])}: at step {first["step"]} of case "{first["case"]}"{where}, '
+            f"{first['why']}"
         )
 
     def _repeat(self) -> Finding | None:
@@ -116,7 +132,7 @@ class Sample:
             shared = shared_length(items[one].tokens, items[other].tokens)
             if chances[one][:shared].prod() < self.thresholds.stray_false_alarm / len(items) ** 2:
                 return "different", (
-                    f'two samples of case "{self.evidence.inputs.cases[items[one].case].id}" begin with the same '
+                    f'two samples of case "{self.evidence.inputs.case(items[one].case).id}" begin with the same '
                     f"{count(shared, 'token')}, which chance does not explain: it ignores seed or temperature; "
                     "if it only decodes greedily, set temperature to 0"
                 )
@@ -131,6 +147,8 @@ class Sample:
 
     def _too_small(self) -> Finding | None:
         tokens, widest = len(self.table), self.thresholds.widest_bias
+        if self.pass_.spec.added or not self.samplings[0].temperature:
+            return None
         if self.counted < self.thresholds.fewest_samples:
             return "inconclusive", (
                 f"only {count(self.counted, 'sampled token')} of {tokens:,} could be tested, and that takes "
@@ -145,12 +163,15 @@ class Sample:
 
     @property
     def settings(self) -> str:
-        sampling = self.sampling
-        active = {"temperature": True, "top_k": sampling.top_k > 0, "top_p": sampling.top_p < 1}
-        return ", then ".join(f"{step} {getattr(sampling, step):g}" for step in sampling.order if active[step])
+        different = set(map(in_words, self.samplings))
+        return f"{len(different)} settings" if len(different) > 1 else different.pop()
 
     def summary(self) -> str:
         effects, aside = self.detectable_effects, len(self.table) - self.counted
+        if self.pass_.spec.added or not self.counted:
+            tokens, tests = count(len(self.table), "token"), len(self.tests)
+            unbiased = f", and {self.counted:,} of them show no bias in {count(tests, 'test')}" if tests else ""
+            return f"with {self.settings}, the reference could have chosen its {tokens}{unbiased}"
         parts = [
             f"{count(len(self.table), 'token')} with {self.settings} show no bias in {count(len(self.tests), 'test')}"
         ]
@@ -165,17 +186,19 @@ class Sample:
         return "; ".join(parts)
 
 
-def sample_of(analysis: Analysis) -> Sample | None:
-    if __name__ not in analysis.kept:
-        pass_ = analysis.comparison.find(SAMPLED.id)
-        draws = DRAWS.of(pass_) if pass_ else None
-        table = analysis.positions.get(SAMPLED.id)
-        analysis.kept[__name__] = pass_ and draws and Sample(analysis.evidence, pass_, draws, table, analysis.precision)
-    return analysis.kept[__name__]
+def sample_of(analysis: Analysis, pass_id: str | None = None) -> Sample | None:
+    """By default, the sample that the parameters asked for, or else the added one."""
+    if pass_id is None:
+        return sample_of(analysis, SAMPLED.id) or sample_of(analysis, SETTINGS.id)
+    if (key := f"{__name__}.{pass_id}") not in analysis.kept:
+        pass_ = analysis.comparison.find(pass_id)
+        draws, table = DRAWS.of(pass_) if pass_ else None, analysis.positions.get(pass_id)
+        analysis.kept[key] = pass_ and draws and Sample(analysis.evidence, pass_, draws, table, analysis.precision)
+    return analysis.kept[key]
 
 
-def samples_of(analyses: list[Analysis]) -> list[Sample]:
-    return list(filter(None, map(sample_of, analyses)))
+def samples_of(analyses: list[Analysis], pass_id: str | None = None) -> list[Sample]:
+    return list(filter(None, (sample_of(each, pass_id) for each in analyses)))
 
 
 def bias(result: Result) -> pd.DataFrame:

@@ -1,12 +1,14 @@
 """Set each sampled token beside the distribution that the reference would have drawn it from. No seed is needed."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 import numpy as np
 from pydantic import BaseModel, ConfigDict
 
 from parity_lib.common.arrays import Array
-from parity_lib.core.generation import Sampling, distribution, softmax
+from parity_lib.core.evidence.records import OfAPass
+from parity_lib.core.generation import PENALTIES, Sampling, distribution, softmax
 from parity_lib.core.passes import PassSpec
 from parity_lib.core.slots import Slot
 from parity_lib.techniques.sampling.lookup import followers
@@ -42,10 +44,16 @@ class DrawTaker:
     """Takes the tokens of a sample in the order in which they were drawn."""
 
     def __init__(self, width: int, sampling: Sampling) -> None:
-        self.sampling, self.rng = sampling, np.random.default_rng([sampling.seed, width])
+        self.rng = np.random.default_rng([sampling.seed, width])
+        self.follow(sampling)
         self.seen, self.expected = np.zeros((2, width))
         self.rows: list[tuple[float, float, float, float]] = []
         self.traits: list[dict[str, tuple[float, float]]] = []
+
+    def follow(self, sampling: Sampling, independent: bool = True) -> None:
+        """For the tokens from here on. Those that are not `independent` draws are in no test of bias."""
+        self.independent = independent and sampling.temperature > 0
+        self.sampling = sampling if sampling.temperature else replace(sampling, temperature=1.0, top_k=1)
 
     def add(self, logits: Array, before: Sequence[int], token: int, slack: float, drafter: Array | None) -> None:
         """`slack` is the widest gap between two logits that rounding can overturn. A negative token is any stop."""
@@ -62,7 +70,7 @@ class DrawTaker:
         weights = softmax(ranked[:at_most] / self.sampling.temperature)
         rarity = weights[rank:].sum() / weights[: max(surely, 1)].sum()
         rarity = min(rarity * np.exp(min(slack / self.sampling.temperature, 100.0)), 1.0)
-        if rank >= surely or not weights[rank]:
+        if rank >= surely or not (weights[rank] and self.independent):
             return self._set_aside(0.0, rarity)
 
         # Given that the token is one that every rounding keeps, its distribution does not depend on the edge.
@@ -101,7 +109,7 @@ class DrawTaker:
         yield "first", np.arange(len(p)) == 0
         for name, share in (("tail", 0.1), ("far_tail", 0.01)):
             yield name, np.clip((above + p - (1 - share)) / p, 0, 1)
-        if self.sampling.top_k or self.sampling.top_p < 1:
+        if self.sampling.active - PENALTIES.keys():
             yield "last", np.arange(len(p)) == len(p) - 1
         yield "id", np.bincount(ids, p, width).cumsum()[ids] - p / 2
         yield "stop", among(self.sampling.stop_ids)
@@ -122,6 +130,18 @@ class DrawTaker:
         return Draws(quantile=quantile, beyond=beyond, chance=chance, rarity=rarity, traits=traits)
 
 
+def sampling_of(pass_: OfAPass, item: int) -> Sampling:
+    sampling = pass_.items[item].sampling or pass_.sampling
+    assert sampling is not None
+    return sampling
+
+
+def in_words(sampling: Sampling) -> str:
+    """In the order in which they apply."""
+    steps = (step for step in (*PENALTIES, *sampling.steps) if step in ("temperature", *sampling.active))
+    return ", then ".join(f"{step} {getattr(sampling, step):g}" for step in steps)
+
+
 def _deviation(values: Array, p: Array, rank: int) -> tuple[float, float]:
     centred = values - p @ values
     return centred[rank], p @ centred**2
@@ -140,7 +160,7 @@ def _kept(ranked: Array, sampling: Sampling, slack: float) -> tuple[int, int]:
         top_p = sampling.top_p * odds / (sampling.top_p * odds + 1 - sampling.top_p) + error
         return min(int(np.searchsorted(softmax(scale * ranked[:among]).cumsum(), top_p)) + 1, among)
 
-    for step in sampling.order:
+    for step in sampling.steps:
         if step == "temperature":
             scale = 1 / sampling.temperature
             continue
@@ -149,6 +169,11 @@ def _kept(ranked: Array, sampling: Sampling, slack: float) -> tuple[int, int]:
         elif step == "top_p" and sampling.top_p < 1:
             odds = np.exp(min(scale * slack, 100.0))
             fewest, most = nucleus(narrowest, 1 / odds, -SUMMING_ERROR), nucleus(at_most, odds, SUMMING_ERROR)
+        elif step == "min_p" and sampling.min_p:
+            edge = ranked[0] + np.log(sampling.min_p) / scale
+            narrowest, surely = min(narrowest, max(above(edge + slack), 1)), min(surely, above(edge + slack))
+            at_most = min(at_most, above(edge - slack))
+            continue
         else:
             continue
         narrowest = min(narrowest, fewest)
@@ -159,3 +184,7 @@ def _kept(ranked: Array, sampling: Sampling, slack: float) -> tuple[int, int]:
 
 DRAWS = Slot[Draws | None]("draws", Draws | None)
 SAMPLED = PassSpec(id="sampled", name="sampling", kind="sampled", role="probe", locates=False)
+SETTINGS = SAMPLED.model_copy(update={"id": "settings", "name": "sampling settings", "added": True})
+"""A small sample under each of several settings, which shows gross faults."""
+ANY_PROMPT_COUNT = Slot[bool]("any_prompt_count", bool, bool)
+"""Set on a pass whose engine has its own rule for how much of the prompt a penalty counts."""

@@ -1,6 +1,7 @@
 """While the reference's whole logits are at hand, reduce a sample to its draws."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 
 import numpy as np
 
@@ -9,17 +10,18 @@ from parity_lib.common.precision import EPSILON, Precision
 from parity_lib.common.progress import track
 from parity_lib.core.evidence.inputs import Inputs
 from parity_lib.core.evidence.records import PassComparison
+from parity_lib.core.generation import PENALTIES, Sampling, penalized
 from parity_lib.core.thresholds import Thresholds
 from parity_lib.runtime.measurement import Measurement
 from parity_lib.techniques.sampling.drafter import drafter_logits
-from parity_lib.techniques.sampling.evidence import DRAWS, Draws, DrawTaker
+from parity_lib.techniques.sampling.evidence import ANY_PROMPT_COUNT, DRAWS, Draws, DrawTaker, sampling_of
 
 
 def place_draws(measurement: Measurement, pass_: PassComparison) -> None:
     run, files = measurement.run, measurement.scratch_files
     if measurement.whose != "unknown":
         exact = track(measurement.exact[pass_.pass_id], f"sample in {run.precision}: placing its tokens")
-        drafter = drafter_logits(files.folder(run.asked) if files else None, pass_.items)
+        drafter = drafter_logits(files.folder(run.asked) if files and not pass_.spec.added else None, pass_.items)
         DRAWS.put(pass_, take_draws(pass_, (each.logits for each in exact), drafter, measurement.inputs, run.precision))
     # No other run will draw these tokens, so sketches would have nothing to be compared with.
     unsketched = {"sketch": np.empty((len(pass_.floor.kl), 0), np.float32)}
@@ -35,13 +37,32 @@ def take_draws(
     precision: Precision,
 ) -> Draws:
     """`reference` and `drafter` give the logits of each generation in turn."""
-    assert pass_.sampling is not None
-    taker, slacks = DrawTaker(inputs.vocab_size, pass_.sampling), iter(_slack(pass_, precision))
-    for item, logits, drafted in zip(pass_.items, reference, drafter, strict=True):
+    taker, slacks = DrawTaker(inputs.vocab_size, sampling_of(pass_, 0)), iter(_slack(pass_, precision))
+    seeds = set()
+    for index, (item, logits, drafted) in enumerate(zip(pass_.items, reference, drafter, strict=True)):
+        sampling, prompt = sampling_of(pass_, index), item.prompt(inputs)
+        # An engine may start each row of a call from the call's seed.
+        taker.follow(
+            replace(sampling, stop_ids=item.span(inputs).stop_ids), not item.sampling or sampling.seed not in seeds
+        )
+        seeds.add(sampling.seed)
+        stretch = 1 if sampling.repetition_penalty == 1 else 2 * max(sampling.repetition_penalty, 1)
         for step, token in enumerate(item.targets):
-            before = item.prompt(inputs) + item.tokens[:step]
-            taker.add(logits[step], before, token, next(slacks), None if drafted is None else drafted[step])
+            answer = item.tokens[:step]
+            scores = penalized(logits[step], sampling, prompt, answer)
+            if ANY_PROMPT_COUNT.of(pass_) and token >= 0 and sampling.active & PENALTIES.keys():
+                scores = _kindest(logits[step], sampling, prompt, answer, token)
+            taker.add(
+                scores, prompt + answer, token, stretch * next(slacks), None if drafted is None else drafted[step]
+            )
     return taker.draws()
+
+
+def _kindest(logits: Array, sampling: Sampling, prompt: list[int], answer: list[int], token: int) -> Array:
+    """The chosen token is penalized for the answer alone, and every other for the prompt too."""
+    scores = penalized(logits, sampling, [], prompt + answer)
+    scores[token] = penalized(logits, sampling, [], answer)[token]
+    return scores
 
 
 def _slack(pass_: PassComparison, precision: Precision) -> Array:

@@ -8,13 +8,13 @@ from typing import Protocol
 
 import numpy as np
 
-from parity_lib.common.errors import EngineError
+from parity_lib.common.errors import EngineError, ParityError
 from parity_lib.common.precision import PRECISIONS
 from parity_lib.common.privacy import publishable
 from parity_lib.common.progress import track
 from parity_lib.core.evidence.inputs import Inputs
 from parity_lib.core.evidence.records import PassOutput, SequenceOutput
-from parity_lib.core.generation import Sampling
+from parity_lib.core.generation import FEATURES, PENALTIES, Sampling
 from parity_lib.core.passes import BATCH
 from parity_lib.core.settings import Settings
 from parity_lib.runtime.candidate import Candidate
@@ -54,7 +54,9 @@ def draw_sample(
     worker: Generates, prompts: list[int], sampling: Sampling, total: int, batched: bool, folder: Path, label: str
 ) -> PassOutput:
     """Draw `total` tokens from these cases in turn, alone and in batches, with a new seed for each call."""
-    batched = batched and not _rows_share_a_seed(worker, prompts, sampling, folder)
+    if not sampling.temperature:  # only a penalty is checked, and a second generation would repeat the first
+        total = min(total, (1 + batched) * len(prompts) * sampling.max_tokens)
+    batched = batched and not (sampling.temperature and _rows_share_a_seed(worker, prompts, sampling, folder))
     # A prompt comes twice running, so that even a small sample shows an engine that ignores the seed.
     turns = {1: cycle(case for case in prompts for _ in range(2)), BATCH.batch: cycle(prompts)}
     sizes, numbers = cycle(turns if batched else [1]), count()
@@ -85,34 +87,37 @@ def _rows_share_a_seed(worker: Generates, prompts: list[int], sampling: Sampling
 
 
 def sample() -> Pass:
-    """Draw `samples` tokens with the run's temperature and filters, if that temperature is above 0."""
+    """Draw `samples` tokens with the run's temperature and filters, if it has a temperature or a penalty."""
     return Pass(SAMPLED, run=_sample, rows=_rows)
 
 
 def _rows(_: Inputs, settings: Settings) -> int:
     """A drafter's logits are the extra half."""
     given = SamplingParameters.of(settings)
-    return 3 * given.samples // 2 if given.temperature else 0
+    return 3 * given.samples // 2 if given.sampled else 0
 
 
 def _sample(candidate: Candidate) -> PassOutput | None:
     given, inputs, asked = SamplingParameters.of(candidate.settings), candidate.inputs, candidate.run.asked
-    if not (given.temperature and candidate.decodes):
+    if not (given.sampled and candidate.decodes):
         return None
     sampling = replace(
         given.filtered(candidate.greedy, inputs.vocab_size),
         max_tokens=max(case.max_tokens or given.max_tokens for case in inputs.cases),
-        temperature=given.temperature,
         seed=len(PRECISIONS) * given.seed + PRECISIONS.index(asked),
     )
+    if lacking := sorted(sampling.active & FEATURES - candidate.loaded.features):
+        raise ParityError(f"candidate: {lacking[0]} is not among its features; drop that parameter, or declare it")
     # A built-in engine is sure to sample again in float32, where the tests are sharper and its logic is judged.
     again = candidate.request.engine.kind != "function" and asked != "float32" and given.require != "identical"
     total, prompts = math.ceil(given.samples / (2 if again else 1)), sampled_prompts(inputs, given.cross)
     # Batches that go through another loop than single prompts would dilute the sample of the engine's own.
     batched, worker = candidate.loaded.one_loop, candidate.worker
     output = draw_sample(worker, prompts, sampling, total, batched, candidate.folder, candidate.label)
-    if not sampling.top_k and sampling.top_p == 1:
-        candidate.notes.append("The sampler's filters and their order were not checked: set top_k and top_p.")
+    if sampling.temperature and not sampling.active - PENALTIES.keys():
+        candidate.notes.append(
+            "The sampler's filters and their order were not checked in the large sample: set top_k and top_p."
+        )
     try:
         if candidate.loaded.shows_drafter and not candidate.portable:
             for item in track(output.items, f"{candidate.label}: the drafter"):

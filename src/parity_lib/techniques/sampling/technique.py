@@ -14,7 +14,8 @@ from parity_lib.runtime.measurement import Measurement
 from parity_lib.runtime.passes import Pass
 from parity_lib.runtime.technique import LiveTechnique
 from parity_lib.techniques.sampling.checks import bias, sample_of, samples_of
-from parity_lib.techniques.sampling.evidence import DRAWS, SAMPLED
+from parity_lib.techniques.sampling.evidence import ANY_PROMPT_COUNT, DRAWS, SAMPLED, SETTINGS
+from parity_lib.techniques.sampling.limits import reach
 from parity_lib.techniques.sampling.measure import place_draws
 from parity_lib.techniques.sampling.parameters import SamplingParameters, SamplingThresholds
 from parity_lib.techniques.sampling.passes import sample
@@ -25,32 +26,37 @@ class SampledOutput(LiveTechnique):
     order = 20
     parameters, recorded = SamplingParameters, True
     thresholds = SamplingThresholds
-    passes = (SAMPLED,)
-    slots = (DRAWS,)
+    passes = (SAMPLED, SETTINGS)
+    slots = (DRAWS, ANY_PROMPT_COUNT)
     tables = (bias,)
 
     def prepare(self, workload: Workload, inputs: Inputs, settings: Settings) -> None:
-        if inputs.task != "causal" and SamplingParameters.of(settings).temperature:
-            raise ParityError(f'"{settings.model}" does not generate, so temperature does not apply; drop it')
+        if inputs.task != "causal" and SamplingParameters.of(settings).sampled:
+            raise ParityError(
+                f'"{settings.model}" does not generate, so temperature and penalties do not apply; drop them'
+            )
 
     def plan(self, passes: list[Pass], settings: Settings) -> list[Pass]:
         return [*passes, sample()]
 
     def measure(self, measurement: Measurement) -> None:
-        if pass_ := measurement.comparison.find(SAMPLED.id):
-            place_draws(measurement, pass_)
+        for pass_ in measurement.comparison.passes:
+            if pass_.pass_id in (SAMPLED.id, SETTINGS.id):
+                place_draws(measurement, pass_)
 
     def probe(self, analysis: Analysis, pass_: PassComparison) -> Probed | None:
-        if pass_.pass_id != SAMPLED.id:
+        if pass_.pass_id not in (SAMPLED.id, SETTINGS.id):
             return None
-        if found := sample_of(analysis):
+        if found := sample_of(analysis, pass_.pass_id):
             return Probed(found.findings(), found.summary())
+        if pass_.spec.added:
+            return Probed([], "")
         return Probed(
             [("inconclusive", "the reference cannot hold its lossy weights, so no distribution is known")], ""
         )
 
     def checks(self, judging: Judging) -> Iterator[Check]:
-        for first in judging.analyses[:1] if SamplingParameters.of(judging.evidence.settings).temperature else []:
+        for first in judging.analyses[:1] if SamplingParameters.of(judging.evidence.settings).sampled else []:
             decoded = any(pass_.spec.kind == "greedy" for pass_ in first.comparison.passes)
             left_out = SAMPLED.id not in (judging.evidence.planned or [SAMPLED.id])
             if (decoded or left_out) and SAMPLED.id not in first.positions:
@@ -60,8 +66,14 @@ class SampledOutput(LiveTechnique):
                 )
                 yield Check("sampling", "inconclusive", reason)
 
+    def limits(self, judging: Judging) -> Iterator[str]:
+        first = judging.analyses[:1]
+        samples = samples_of(first, SAMPLED.id) + samples_of(first, SETTINGS.id)
+        if judging.evidence.inputs.task == "causal":
+            yield reach(samples)
+
     def postscript(self, judging: Judging) -> str | None:
-        tokens = sum(len(each.table) for each in samples_of(judging.analyses))
+        tokens = sum(len(each.table) for each in samples_of(judging.analyses, SAMPLED.id) if each.counted)
         return f"Its {count(tokens, 'sampled token')} show no bias." if tokens else None
 
 

@@ -11,7 +11,7 @@ from parity_lib.display.theme import BAND, COLOURS, Plot, panels
 from parity_lib.techniques.sampling.bias import EVERYWHERE, TRAITS, UNIFORM
 from parity_lib.techniques.sampling.checks import Sample, samples_of
 
-NO_SAMPLE = "No sampled token was tested; that takes a temperature above 0."
+NO_SAMPLE = "No sampled token was tested; that takes a candidate that samples, and a check that is not quick."
 BINS = 20
 REACH = {
     "temperature": "temperature off by",

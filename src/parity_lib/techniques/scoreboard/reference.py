@@ -40,7 +40,13 @@ class SharedReference(Reference):
     def decode(
         self, asked: Sequence[Requests], sampling: Sampling, dtype: Precision
     ) -> list[list[SequenceOutput] | None]:
-        key = (repr(asked), sampling, dtype, tuple(case.max_tokens for case in self.inputs.cases))
+        key = (
+            repr(asked),
+            len(self.inputs.added),
+            sampling,
+            dtype,
+            tuple(case.max_tokens for case in self.inputs.cases),
+        )
         if key not in self.decoded:
             self.decoded[key] = super().decode(asked, sampling, dtype)
         return self.decoded[key]

@@ -96,14 +96,16 @@ class PlantRunner:
 
     def _record(self, candidate: Planted, parameters: dict[str, Any], decodes: bool) -> tuple[Settings, Recording]:
         settings, inputs = Settings(**dict(self.settings) | parameters | {"candidate": candidate}), self.inputs
-        if inputs.task != "causal" and decodes:
+        if inputs.task != "causal" and decodes and "quick" not in parameters:
             raise UnfitError("the model does not decode")
-        if {"max_tokens", "long_tokens"} & set(parameters):
+        if {"max_tokens", "long_tokens", "quick"} & set(parameters):
             inputs = tokenize(self.workload, settings)
         if not decodes:
             scored = [case.model_copy(update={"decode": False}) for case in inputs.cases]
             inputs = inputs.model_copy(update={"cases": scored})
-        return settings, record(self.workload, inputs, settings)
+        recording = record(self.workload, inputs, settings)
+        recording.go_on()  # its effect is read from all of its passes, and so is the verdict of one precision alone
+        return settings, recording
 
     def _measure(self, recording: Recording, settings: Settings) -> Evidence:
         return measure(recording, recording.inputs, settings, self.reference.serving(settings, recording.inputs))

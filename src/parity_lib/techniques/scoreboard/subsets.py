@@ -28,7 +28,7 @@ def without_blocks(evidence: Evidence) -> Evidence:
 
 
 def first_cases(evidence: Evidence, count: int) -> Evidence:
-    inputs = evidence.inputs.model_copy(update={"cases": evidence.inputs.cases[:count]})
+    inputs = evidence.inputs.model_copy(update={"cases": evidence.inputs.cases[:count], "added": []})
     comparisons = []
     for comparison in evidence.comparisons:
         passes = [pass_ for pass_ in comparison.passes if any(item.case < count for item in pass_.items)]
@@ -45,7 +45,7 @@ def first_cases(evidence: Evidence, count: int) -> Evidence:
 def tokens_run(evidence: Evidence) -> int:
     """Those that the candidate scored or generated, at one precision."""
     return sum(
-        len(evidence.inputs.cases[item.case].ids) if pass_.spec.kind == "prefill" else len(item.targets)
+        len(evidence.inputs.case(item.case).ids) if pass_.spec.kind == "prefill" else len(item.targets)
         for pass_ in evidence.comparisons[0].passes
         for item in pass_.items
     )

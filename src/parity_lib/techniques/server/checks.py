@@ -5,7 +5,7 @@ from parity_lib.common.wording import count, figure
 from parity_lib.core.checks.analysis import Analysis
 from parity_lib.core.evidence.records import Evidence
 from parity_lib.core.verdicts import Check, Finding
-from parity_lib.techniques.server.evidence import LAUNCHED, SERVER, Drafts, Exchange, Planted, ServerLog
+from parity_lib.techniques.server.evidence import LAUNCHED, SERVER, Drafts, Exchange, Planted, ServerLog, StreamTrial
 from parity_lib.techniques.server.parameters import ServerParameters, ServerThresholds
 
 
@@ -21,6 +21,8 @@ def check_server(evidence: Evidence, analyses: list[Analysis]) -> list[Check]:
         "prompt lengths": _prompt_lengths(evidence, served),
         "stop tokens": _stops(served),
         "replies": _replies(evidence, served),
+        "streams": _streams([each for each in served.streams if each.kind == "stream"]),
+        "stop strings": _streams([each for each in served.streams if each.kind != "stream"]),
         "cache hits": _cache_hits(evidence, served),
         "drafts": _drafts(evidence, served),
         "tokens alone": _power(served, analyses[0]),
@@ -119,7 +121,7 @@ def _prompt_lengths(evidence: Evidence, served: ServerLog) -> Finding | None:
     worst, found = max(wrong, key=lambda pair: abs(pair[0].sent - pair[1]))
     return "different", (
         f"in {len(wrong):,} of {count(len(counted), 'request')} it ran another prompt than was sent: {found:,} tokens "
-        f'for {worst.sent:,} in case "{evidence.inputs.cases[worst.case].id}"'
+        f'for {worst.sent:,} in case "{evidence.inputs.case(worst.case).id}"'
         f"{_likely([(each.sent, found) for each, found in wrong])}"
     )
 
@@ -138,6 +140,26 @@ def _stops(served: ServerLog) -> Finding | None:
     return ("different", f"made to generate the reference's stop tokens {stops}, it went on") if stops else None
 
 
+def _streams(trials: list[StreamTrial]) -> Finding | None:
+    faulty, total = [each for each in trials if each.fault], count(len(trials), "trial")
+    if not faulty:
+        fine = (
+            "a stream has the text of the whole reply"
+            if trials and trials[0].kind == "stream"
+            else "it ends its text before a stop string that spans two tokens"
+        )
+        return ("equivalent", f"in {total}, {fine}") if trials else None
+    first = faulty[0]
+    how = {
+        "split": f'for "{first.name}" its stream splits characters that the whole reply has intact',
+        "differs": f'for "{first.name}" its stream has another text than the whole reply',
+        "missed": f"it went on past a stop string made of {first.name}",
+        "cut": f"it did not end its text just before a stop string made of {first.name}",
+    }[first.fault or "differs"]
+    streamed = ", in a stream" if first.kind == "streamed stop" else ""
+    return "different", f"it fails {len(faulty)} of {total}: at {first.endpoint}{streamed}, {how}"
+
+
 def _replies(evidence: Evidence, served: ServerLog) -> Finding | None:
     faults = {
         "hold a log-probability that is NaN or infinite": [each for each in served.exchanges if each.nonfinite],
@@ -145,7 +167,7 @@ def _replies(evidence: Evidence, served: ServerLog) -> Finding | None:
     }
     for what, found in faults.items():
         if found:
-            case = evidence.inputs.cases[found[0].case].id
+            case = evidence.inputs.case(found[0].case).id
             return "different", f'{len(found):,} of its replies {what}, first in case "{case}"'
     return None
 
@@ -214,7 +236,7 @@ def _power(served: ServerLog, analysis: Analysis) -> Finding | None:
     passes = {
         str(pass_.pass_id): analysis.names[pass_.pass_id]
         for pass_ in analysis.comparison.passes
-        if pass_.rests_on_tokens
+        if pass_.rests_on_tokens and not pass_.spec.added
     }
     if not passes:
         return None

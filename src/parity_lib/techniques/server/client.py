@@ -5,7 +5,7 @@ import os
 import re
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import Any, TypeVar
@@ -38,6 +38,10 @@ class MissingError(RefusedError):
     """It has no such endpoint."""
 
 
+class FailedError(RefusedError):
+    """It answered 500, as some do for a field that they lack."""
+
+
 class _BusyError(Exception):
     def __init__(self, reason: str, words: Any = None, status: int | None = None, wait: str = "") -> None:
         super().__init__(reason)
@@ -64,16 +68,25 @@ class Client:
     def text(self, path: str, body: dict[str, Any] | None = None) -> str:
         return self._persist(path, body, _joined)
 
-    def together(self, path: str, bodies: Sequence[dict[str, Any]]) -> list[Any]:
-        """POST these at once. A request that had to be sent again may have run alone, so it overlaps nothing."""
+    def together(self, path: str, bodies: Sequence[dict[str, Any]], late: Collection[int] = ()) -> list[Any]:
+        """POST these at once, and the `late` ones when the first has ended.
+
+        A request that had to be sent again may have run alone, so it overlaps nothing.
+        """
         if len(bodies) == 1:
             return [self.json(path, bodies[0])]
         ready, flights = threading.Barrier(len(bodies)), dict[int, tuple[float, float]]()
+        one_ended = threading.Event()
 
         def post(row: int) -> Any:
             starts: list[float] = []
             ready.wait()
-            text = self._persist(path, bodies[row], _joined, lambda _: starts.append(time.perf_counter()))
+            if row in late and len(late) < len(bodies):
+                one_ended.wait()
+            try:
+                text = self._persist(path, bodies[row], _joined, lambda _: starts.append(time.perf_counter()))
+            finally:
+                one_ended.set()
             if len(starts) == 1:
                 flights[row] = (starts[0], time.perf_counter())
             return self._parse(path, text)
@@ -139,7 +152,7 @@ class Client:
             return attempts(attempt)
         except _BusyError as error:
             tries = f", {1 + self.retries} times running" if self.retries else ""
-            kind = RefusedError if error.status == 500 else ServerError  # some answer a field that they lack with 500
+            kind = FailedError if error.status == 500 else ServerError
             words = "" if error.words is None else f": {self.quote(error.words)}"
             raise kind(f"the server {error} at {path}{tries}{words}") from None
 

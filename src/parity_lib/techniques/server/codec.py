@@ -14,6 +14,7 @@ from parity_lib.runtime.worker import Worker
 from parity_lib.techniques.server.replies import Name
 
 BROKEN = "\ufffd"
+MARK = "\ue000"
 END = re.compile(r"end_?of_?(text|turn)|\beo[stm]|im_end|</s>", re.IGNORECASE)
 """llama.cpp stops at every token with such a name, whatever the checkpoint says."""
 
@@ -32,6 +33,9 @@ class TextCodec:
         """The text that these tokens add, without the special ones."""
         return self.worker.apply(_added_text, list(before[-4:]), list(ids))
 
+    def pieces(self, ids: Sequence[int]) -> list[str]:
+        return self.worker.detokenize(self.checkpoint, [([], list(ids))])[0]
+
     def as_prompt(self, ids: Sequence[int]) -> str | None:
         """A text that the tokenizer turns into exactly these ids, if there is one."""
         return self.worker.apply(_as_prompt, list(ids))
@@ -40,9 +44,13 @@ class TextCodec:
         """The likeliest tokens of a generated text, as far as it has whole characters."""
         return self.worker.apply(_split, list(before[-4:]), text.partition(BROKEN)[0])
 
-    def spellings(self, prompt: str | list[dict[str, str]]) -> list[list[int]]:
+    def as_turn(self, ids: Sequence[int], arguments: dict[str, Any]) -> str | None:
+        """A user's turn that the chat template turns into exactly these ids, if there is one."""
+        return self.worker.apply(_as_turn, list(ids), arguments)
+
+    def spellings(self, prompt: str | list[dict[str, Any]], arguments: dict[str, Any] | None = None) -> list[list[int]]:
         """Its ids by transformers, and by the checkpoint's tokenizer.json. None of a chat that the template refuses."""
-        return self.worker.apply(_spellings, prompt, self.checkpoint.folder / "tokenizer.json")
+        return self.worker.apply(_spellings, prompt, arguments or {}, self.checkpoint.folder / "tokenizer.json")
 
     def identify(self, name: Name | None) -> int | None:
         return self._by_text.get(name) if isinstance(name, str) else name
@@ -62,12 +70,25 @@ def _encode(runner: Runner, text: str) -> list[int]:
     return runner.tokenizer.encode(text)
 
 
-def _spellings(runner: Runner, prompt: Any, path: Path) -> list[list[int]]:
+def _rendered(tokenizer: Any, messages: Any, arguments: dict[str, Any]) -> str:
+    return tokenizer.apply_chat_template(messages, tokenize=False, **arguments | {"add_generation_prompt": True})
+
+
+def _as_turn(runner: Runner, ids: list[int], arguments: dict[str, Any]) -> str | None:
+    def around(content: str) -> str:
+        return _rendered(runner.tokenizer, [{"role": "user", "content": content}], arguments)
+
+    before, _, after = around(MARK).partition(MARK)
+    content = _text(runner.tokenizer, ids).removeprefix(before).removesuffix(after)
+    return content if runner.tokenizer.encode(around(content), add_special_tokens=False) == ids else None
+
+
+def _spellings(runner: Runner, prompt: Any, arguments: dict[str, Any], path: Path) -> list[list[int]]:
     from tokenizers import Tokenizer
 
     tokenizer, special = runner.tokenizer, isinstance(prompt, str)
     try:
-        text = prompt if special else tokenizer.apply_chat_template(prompt, tokenize=False, add_generation_prompt=True)
+        text = prompt if special else _rendered(tokenizer, prompt, arguments)
     except Exception:  # it has no template, or one that raises what it likes
         return []
     found = [tokenizer.encode(text, add_special_tokens=special)]

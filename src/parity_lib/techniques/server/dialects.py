@@ -4,13 +4,14 @@ import json
 import secrets
 import time
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar
+from typing import Any
 
 from parity_lib.common.precision import Precision
-from parity_lib.core.generation import ORDER, Sampling
-from parity_lib.techniques.server.client import Client, MissingError, RefusedError, ServerError
+from parity_lib.core.generation import NEUTRAL, ORDER, PENALTIES, Sampling
+from parity_lib.runtime.asking import KNOWN_ORDER, KNOWN_PENALTIES
+from parity_lib.techniques.server.client import Client, FailedError, MissingError, RefusedError, ServerError
 from parity_lib.techniques.server.replies import (
     Reply,
     drafts_in,
@@ -20,9 +21,10 @@ from parity_lib.techniques.server.replies import (
     reading,
 )
 
-COMPLETIONS = "/v1/completions"
+COMPLETIONS, CHATS = "/v1/completions", "/v1/chat/completions"
 GREETING = "Hello"
 FINISHED, CACHE_HITS = "vllm:request_success_total", "vllm:prefix_cache_hits_total"
+WHOLE_TEXT = 2**20
 COUNTER_POLLS, POLL_SECONDS = 20, 0.05
 
 
@@ -41,23 +43,40 @@ class Chat:
 
 @dataclass(frozen=True)
 class Ask:
-    prompt: list[int] | str
+    prompt: list[int] | str | Chat
     sampling: Sampling
     alternatives: int | None = None
     """None asks for no log-probabilities, and 0 for the chosen token's alone."""
     cold: bool = False
     score_prompt: bool = False
-    forced: int | None = None
-    """A token whose logit is raised until it must be chosen."""
+    forced: tuple[int, ...] = ()
+    """Tokens whose logits are raised until one of them must be chosen."""
+    stop: str | None = None
+    late: bool = False
+    """Whether it is to join the others that it is sent with, once one of them has ended."""
+
+
+class NoEndpointError(ServerError):
+    def __init__(self, message: str, server: "Dialect") -> None:
+        super().__init__(message)
+        self.server = server
 
 
 def sampler_fields(ask: Ask) -> dict[str, Any]:
     """A filter that is off is left out. Servers differ on the value for that, so it is among a dialect's `extras`."""
     sampling = ask.sampling
-    fields: dict[str, Any] = {"temperature": sampling.temperature}
-    fields |= {"top_p": sampling.top_p} if sampling.top_p < 1 else {}
-    fields |= {"top_k": sampling.top_k} if sampling.top_k else {}
-    return fields | ({} if ask.forced is None else {"logit_bias": {str(ask.forced): 100}})
+    fields = {
+        name: getattr(sampling, name) for name in ("temperature", *NEUTRAL) if name in ("temperature", *sampling.active)
+    }
+    fields |= {"stop": [ask.stop]} if ask.stop else {}
+    return fields | ({"logit_bias": {str(token): 100 for token in ask.forced}} if ask.forced else {})
+
+
+def llama_cpp_fields(ask: Ask) -> dict[str, Any]:
+    """All of the sampler's settings by llama.cpp's names, which Ollama has too."""
+    names = {name: name for name in ("temperature", "seed", *NEUTRAL)} | {"repetition_penalty": "repeat_penalty"}
+    fields = {theirs: getattr(ask.sampling, ours) for ours, theirs in names.items()}
+    return fields | {"stop": [ask.stop] if ask.stop else []}
 
 
 class Dialect:
@@ -65,8 +84,12 @@ class Dialect:
 
     kind = "OpenAI-compatible server"
     path = COMPLETIONS
-    without_path = "a server of chats alone cannot be checked"
+    without_path = "give an address that serves this, or /v1/chat/completions"
     order: tuple[str, ...] = ORDER
+    able = frozenset({"top_p", "frequency_penalty", "presence_penalty"})
+    """The sampling settings that its API promises, and what is known of them; see `Asking`."""
+    streams_deltas = True
+    """False where each event of a stream has the whole text so far."""
     widths: tuple[int, ...] = (20, 10, 5, 2)
     """The numbers of alternatives to try."""
     optional: tuple[dict[str, Any], ...] = (
@@ -86,7 +109,7 @@ class Dialect:
     """Whether it is sure to give its tokens' ids without being asked for log-probabilities."""
     unnamed: str | None = None
     """What a request calls the loaded model, where the server does not say which that is."""
-    unbatched: ClassVar[dict[str, Any]] = {}
+    unbatched: Mapping[str, Any] = {}
     """Added to one-token requests. mlx-lm's batching thread dies on a prompt that its cache holds whole."""
     misnames = False
     """Whether asking for alternatives spoils what it says of the chosen token, so that it must be asked twice."""
@@ -121,7 +144,7 @@ class Dialect:
         body |= {"prompt_logprobs": ask.alternatives} if ask.score_prompt else {}
         if body.pop("seed", None) is not None and sampling.temperature:  # mlx-lm batches no request that has a seed
             body["seed"] = sampling.seed
-        body = self.unbatched | body if sampling.max_tokens == 1 else body
+        body = {**self.unbatched, **body} if sampling.max_tokens == 1 else body
         if ask.alternatives is not None and self.logprobs_are_a_switch:
             return body | {"logprobs": True} | ({"top_logprobs": ask.alternatives} if ask.alternatives else {})
         return body | ({} if ask.alternatives is None else {"logprobs": ask.alternatives})
@@ -133,23 +156,36 @@ class Dialect:
         """Where it says that its GGUF file is."""
         return str(self.facts.get("file") or "") or None
 
-    def read_event(self, event: Any) -> tuple[bool, int | None]:
-        """Whether an event of a stream brings text, and the count of tokens so far, if it has one."""
-        texts = (choice.get("text") for choice in event.get("choices") or [])
-        return any(texts), (event.get("usage") or {}).get("completion_tokens")
+    def read_event(self, event: Any) -> tuple[str, int | None]:
+        """The text of an event of a stream, and the count of tokens so far, if it has one."""
+        texts = (
+            choice.get("text") or (choice.get("delta") or {}).get("content") or ""
+            for choice in event.get("choices") or []
+        )
+        return "".join(texts), (event.get("usage") or {}).get("completion_tokens")
 
     def send(self, asks: Sequence[Ask]) -> list[Reply]:
         """All at once."""
-        return [self.read(document) for document in self.client.together(self.path, [self.body(ask) for ask in asks])]
+        bodies, late = [self.body(ask) for ask in asks], [row for row, ask in enumerate(asks) if ask.late]
+        return [self.read(document) for document in self.client.together(self.path, bodies, late)]
+
+    def stream(self, ask: Ask) -> list[tuple[float, str, int | None]]:
+        """For each event: when it came, its text, and the count of tokens so far."""
+        body = self.body(ask) | {"stream": True, "stream_options": {"include_usage": True}}
+        events = self.client.events(self.path, body)
+        with reading("a stream of completions"):
+            return [(when, *self.read_event(json.loads(data))) for when, data in events if data.strip() != "[DONE]"]
 
     def require_answer(self) -> Reply:
         """A refusal is taken for a missing feature only as long as the plainest request is answered."""
         try:
             return self.send([Ask(GREETING, Sampling(max_tokens=1))])[0]
         except MissingError as error:
-            raise ServerError(f"{error}; {self.without_path}") from None
-        except RefusedError as error:
+            raise NoEndpointError(f"{error}; {self.without_path}", self) from None
+        except FailedError as error:
             raise ServerError(str(error)) from None
+        except RefusedError as error:
+            raise NoEndpointError(str(error), self) from None
 
     def choose_extras(self) -> None:
         for fields in self.optional:
@@ -170,7 +206,7 @@ class Dialect:
     def count(self, prompt: str | Chat) -> int | None:
         """How many those are, by the bill for one token."""
         body = {"model": self.model, "max_tokens": 1, "temperature": 0, **self.unbatched}
-        path = COMPLETIONS if isinstance(prompt, str) else "/v1/chat/completions"
+        path = COMPLETIONS if isinstance(prompt, str) else CHATS
         body |= self.extras | {"prompt": prompt} if isinstance(prompt, str) else prompt.fields
         usage = self.client.optional(path, body, strict=True).get("usage")
         with reading("a completion"):
@@ -182,20 +218,50 @@ class Dialect:
             return None if tokens is None else [int(token) for token in tokens]
 
 
+class Chats(Dialect):
+    """OpenAI's /v1/chat/completions. A text goes as a user's turn."""
+
+    kind = "OpenAI-compatible server of chats"
+    path = CHATS
+
+    @classmethod
+    def beside(cls, server: Dialect) -> "Chats":
+        chats = cls(server.client, server.model, {"context": server.facts.get("context")})
+        chats.widths, chats.misnames, chats.unbatched = server.widths, server.misnames, server.unbatched
+        return chats
+
+    def body(self, ask: Ask) -> dict[str, Any]:
+        if isinstance(ask.prompt, list):
+            raise RefusedError("a chat has no place for token ids")
+        chat = Chat([{"role": "user", "content": ask.prompt}]) if isinstance(ask.prompt, str) else ask.prompt
+        self.logprobs_are_a_switch = True
+        return {name: value for name, value in super().body(ask).items() if name != "prompt"} | chat.fields
+
+    def count(self, prompt: str | Chat) -> int | None:
+        return None if isinstance(prompt, str) else super().count(prompt)
+
+
 class MlxLm(Dialect):
     kind = "mlx_lm.server"
-    order = ("top_p", "top_k", "temperature")
+    order = ("top_p", "min_p", "top_k", "temperature")
+    able = frozenset({*NEUTRAL, KNOWN_ORDER})
     widths = (11,)
     optional = ({"top_p": 1.0, "top_k": 0, "min_p": 0.0, "seed": 0},)
     misnames = True
     unnamed = "default_model"
-    unbatched: ClassVar = {"seed": 0}
+    unbatched: Mapping[str, Any] = {"seed": 0}
+
+    def body(self, ask: Ask) -> dict[str, Any]:
+        """By default, its penalties count only the last 20 tokens."""
+        names = (name.replace("penalty", "context_size") for name in PENALTIES if name in ask.sampling.active)
+        return super().body(ask) | dict.fromkeys(names, WHOLE_TEXT)
 
 
 class Tgi(Dialect):
     """Its completions are text alone. It takes any other model name for that of an adapter."""
 
     kind = "TGI"
+    able = frozenset({"top_p"})
     widths = ()
     optional = ({"repetition_penalty": 1.0}, {"seed": 0})
     unnamed = "tgi"
@@ -203,6 +269,7 @@ class Tgi(Dialect):
 
 class Vllm(Dialect):
     kind = "vLLM"
+    able = frozenset({*NEUTRAL, KNOWN_ORDER, KNOWN_PENALTIES})
     forces_cold = True
 
     def body(self, ask: Ask) -> dict[str, Any]:
@@ -241,7 +308,8 @@ class LlamaCpp(Dialect):
 
     kind = "llama.cpp"
     path = "/completion"
-    order = ("top_k", "top_p", "temperature")
+    order = ("top_k", "top_p", "min_p", "temperature")
+    able = frozenset({*NEUTRAL, KNOWN_ORDER})
     widths = (20,)
     optional = ({"chat_parser": json.dumps({"parsers": [{"type": "epsilon"}], "rules": {}, "root": 0})},)
     """It parses every text as a chat, and answers 500 if that is not UTF-8. This parser reads nothing."""
@@ -252,17 +320,19 @@ class LlamaCpp(Dialect):
     def body(self, ask: Ask) -> dict[str, Any]:
         sampling = ask.sampling
         body: dict[str, Any] = {"model": self.model, "prompt": ask.prompt, **self.extras}
-        body |= {"n_predict": sampling.max_tokens, "seed": sampling.seed}
-        body |= {"samplers": self.order, **{name: getattr(sampling, name) for name in ORDER}}
+        body |= {"n_predict": sampling.max_tokens, "samplers": self.order, **llama_cpp_fields(ask)}
+        body |= (
+            {"samplers": ["penalties", *self.order], "repeat_last_n": -1} if sampling.active & PENALTIES.keys() else {}
+        )
         body |= {"mirostat": 0, "dynatemp_range": 0.0, "return_tokens": True, "cache_prompt": not ask.cold}
-        body |= {} if ask.forced is None else {"logit_bias": [[ask.forced, 100]]}
+        body |= {"logit_bias": [[token, 100] for token in ask.forced]} if ask.forced else {}
         return body | {"n_probs": 0 if ask.alternatives is None else max(ask.alternatives, 1)}
 
     def read(self, document: Any) -> Reply:
         return read_llama_cpp(document)
 
-    def read_event(self, event: Any) -> tuple[bool, int | None]:
-        return bool(event.get("content")), event.get("tokens_predicted")
+    def read_event(self, event: Any) -> tuple[str, int | None]:
+        return event.get("content") or "", event.get("tokens_predicted")
 
     def send(self, asks: Sequence[Ask]) -> list[Reply]:
         """Several prompts of one request enter its slots in the same step, so a run can be repeated bit for bit."""

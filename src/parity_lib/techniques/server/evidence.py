@@ -5,7 +5,7 @@ from typing import Literal
 import numpy as np
 from pydantic import BaseModel, ConfigDict
 
-from parity_lib.core.passes import ALONE, BATCH
+from parity_lib.core.passes import ALONE, BATCH, PassSpec
 from parity_lib.core.slots import Slot, stored_under
 from parity_lib.techniques.prefix_cache.evidence import WARM
 
@@ -87,6 +87,18 @@ class TokenizerTrial(BaseModel):
     """The reference's and its own, where it shows no ids."""
 
 
+class StreamTrial(BaseModel):
+    """One greedy request, made in two ways. No text is kept."""
+
+    name: str
+    endpoint: str
+    kind: Literal["stream", "stop", "streamed stop"]
+    fault: Literal["split", "differs", "missed", "cut"] | None = None
+    """It split a character; the texts differ otherwise; it went past the stop string; it ended in another place."""
+    splits: bool = False
+    """Whether the answer has a character of several tokens."""
+
+
 class ServerLog(BaseModel):
     kind: str
     probe: Probe
@@ -109,11 +121,13 @@ class ServerLog(BaseModel):
     planted: list[Planted] = []
     overlap: tuple[int, int] | None = None
     """Of the requests that were sent at once: how many were answered while another was too, and how many there were."""
+    streams: list[StreamTrial] = []
     failed: dict[str, str] = {}
     """Why, for each step that it did not finish."""
 
 
 SERVER = Slot[ServerLog | None]("server", ServerLog | None)
+CHATTING = PassSpec(id="chats", name="chat completions", kind="greedy", added=True)
 NAMES = {ALONE.id: "cold requests", WARM.id: WARM.name, BATCH.id: "concurrent requests"}
 """What the usual passes are to a server."""
 LAUNCHED = "files"

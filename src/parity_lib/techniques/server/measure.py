@@ -42,7 +42,8 @@ def cut_to_listed(pass_: PassComparison, measurement: Measurement, served: Serve
 
 def plant_faults(comparison: Comparison, reference: Reference) -> list[Planted]:
     """For the passes that rest on tokens alone: what would a faulty model have chosen after the same text?"""
-    spans = {pass_.pass_id: pass_.spans(reference.inputs) for pass_ in comparison.passes if pass_.rests_on_tokens}
+    passes = (each for each in comparison.passes if each.rests_on_tokens and not each.spec.added)
+    spans = {pass_.pass_id: pass_.spans(reference.inputs) for pass_ in passes}
     weights = comparison._weights
     request = replace(reference.request("float32", weights), engine=reference.plain)
     if not spans or memory.shortage(reference.settings, request):

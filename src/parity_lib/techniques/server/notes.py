@@ -5,7 +5,8 @@ from parity_lib.core.checks.analysis import Analysis
 from parity_lib.core.evidence.records import Evidence
 from parity_lib.techniques.sampling.checks import sample_of
 from parity_lib.techniques.server.checks import no_hits, reused, total_drafts
-from parity_lib.techniques.server.evidence import Flaw, ServerLog
+from parity_lib.techniques.server.dialects import Chats
+from parity_lib.techniques.server.evidence import CHATTING, Flaw, ServerLog
 from parity_lib.techniques.server.parameters import ServerParameters
 
 FLAWS: dict[Flaw, str] = {
@@ -19,7 +20,7 @@ FLAWS: dict[Flaw, str] = {
 def basis(served: ServerLog, analysis: Analysis) -> str:
     """The strongest evidence that it really gave."""
     passes, top = analysis.comparison.passes, f"its top {served.probe.alternatives} log-probabilities"
-    steps = [pass_ for pass_ in passes if pass_.pass_id not in ("forward", "sampled")]
+    steps = [pass_ for pass_ in passes if pass_.pass_id not in ("forward", "sampled") and not pass_.spec.added]
     if any(pass_.rests_on_tokens for pass_ in steps):
         inferred = any(item.inferred for pass_ in steps for item in pass_.items)
         decoding = "its text alone, split into tokens again" if inferred else "its tokens alone"
@@ -32,6 +33,28 @@ def basis(served: ServerLog, analysis: Analysis) -> str:
     decoding = "the same" if decoding == top else decoding
     positions = count(int(forward.listed.has_logprobs.sum()), "position")
     return f"{top} at {positions} of the prompts{how}, and {decoding} when decoding"
+
+
+def server_limits(served: ServerLog, analysis: Analysis) -> list[str]:
+    streams = [each for each in served.streams if each.kind == "stream"]
+    on_tokens = [
+        analysis.names[each.pass_id] for each in analysis.comparison.passes if each.spec.added and each.rests_on_tokens
+    ]
+    slots = served.probe.slots
+    unchecked = {
+        "streams": not streams,
+        "a character of several tokens in a stream": streams and not any(each.splits for each in streams),
+        "stop strings": len(streams) == len(served.streams),
+        "answers to chats": served.kind != Chats.kind and not analysis.comparison.find(CHATTING.id),
+    }
+    found = {
+        f"It has {count(slots or 0, 'slot')}, so no more requests than that ran together.": slots,
+        f"It showed only tokens, so a slight fault could hide, in {', '.join(on_tokens)}.": on_tokens,
+        f"Not checked on the server: {'; '.join(name for name, gap in unchecked.items() if gap)}.": any(
+            unchecked.values()
+        ),
+    }
+    return [limit for limit, applies in found.items() if applies]
 
 
 def server_notes(evidence: Evidence, served: ServerLog, analysis: Analysis) -> list[str]:
@@ -69,7 +92,7 @@ def server_notes(evidence: Evidence, served: ServerLog, analysis: Analysis) -> l
             evidence.mismatches is None and not (served.counts or served.trials or served.failed)
         ),
         f"The longest prompt had {max(each.sent for each in served.exchanges):,} tokens, so a cut or a fault beyond "
-        "that would not show. Set cross to try a longer one.": True,
+        "that would not show. Set context to try a longer one.": True,
         f"Its cache was not shown to be in use: {no_hits(served)}.": not reused(served),
         f"Its cache already held {stale} of the {count(len(cold), 'prompt')} that were meant to be cold.": stale,
         "It has one slot, so concurrent requests waited for each other, and no batch was checked.": probe.slots == 1,
@@ -80,9 +103,9 @@ def server_notes(evidence: Evidence, served: ServerLog, analysis: Analysis) -> l
             "batch" not in analysis.positions and not served.failed
         ),
         "Speculation was not checked as such: its counters show no drafts.": not speculated,
-        "Sampling was not checked: temperature is 0.": not given.temperature,
+        "Sampling was not checked: temperature is 0.": not (given.temperature or sampled),
         "Its drafter is not known, so a lean toward any but prompt lookup could hide. Name its draft model in draft.": (
-            speculated and sampled and not sampled.knows_drafter and given.draft != "lookup"
+            speculated and sampled and given.temperature and not sampled.knows_drafter and given.draft != "lookup"
         ),
     }
     return notes + [note for note, applies in found.items() if applies]

@@ -6,27 +6,29 @@ from dataclasses import replace
 from itertools import takewhile
 from typing import Any
 
-from parity_lib.core.generation import ORDER, Sampling
+from parity_lib.core.generation import NEUTRAL, PENALTIES, Sampling
 from parity_lib.techniques.server.codec import BROKEN
-from parity_lib.techniques.server.dialects import Ask, Chat, Dialect
+from parity_lib.techniques.server.dialects import Ask, Chat, Dialect, llama_cpp_fields
 from parity_lib.techniques.server.replies import Reply, read_entry, reading
-
-NEUTRAL = {"repeat_penalty": 1, "presence_penalty": 0, "frequency_penalty": 0, "min_p": 0, "typical_p": 1, "stop": []}
-"""These override its defaults, such as a `repeat_penalty` of 1.1, and those of the Modelfile."""
 
 
 class Ollama(Dialect):
     kind = "Ollama"
     path = "/api/generate"
     without_path = "this is Ollama, whose /v1 cannot run a prompt as it is, so give an address that serves /api too"
-    order = ("top_k", "top_p", "temperature")
+    order = ("top_k", "top_p", "min_p", "temperature")
+    able = frozenset(NEUTRAL)
     widths = (20,)
     optional = ()
     cache = "float16"
 
     def body(self, ask: Ask) -> dict[str, Any]:
-        """It always asks for logprobs: nothing else says which tokens a text is made of."""
-        options = NEUTRAL | {name: getattr(ask.sampling, name) for name in (*ORDER, "seed")}
+        """It always asks for logprobs: nothing else says which tokens a text is made of.
+
+        It gets every setting, which overrides its defaults, such as a `repeat_penalty` of 1.1, and the Modelfile's.
+        """
+        options = llama_cpp_fields(ask) | {"typical_p": 1}
+        options |= {"repeat_last_n": -1} if ask.sampling.active & PENALTIES.keys() else {}
         body = {"model": self.model, "prompt": ask.prompt, "raw": True, "think": False, "stream": False}
         listing = {"logprobs": True, "top_logprobs": ask.alternatives or 0}
         return body | listing | {"options": options | {"num_predict": ask.sampling.max_tokens}}
@@ -42,8 +44,8 @@ class Ollama(Dialect):
                 generated=document.get("eval_count"),
             )
 
-    def read_event(self, event: Any) -> tuple[bool, int | None]:
-        return bool(event.get("response")), event.get("eval_count")
+    def read_event(self, event: Any) -> tuple[str, int | None]:
+        return event.get("response") or "", event.get("eval_count")
 
     def send(self, asks: Sequence[Ask]) -> list[Reply]:
         return [self._readable(ask, reply) for ask, reply in zip(asks, super().send(asks), strict=True)]

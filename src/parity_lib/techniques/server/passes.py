@@ -19,12 +19,13 @@ from parity_lib.runtime.cache import ScratchFiles
 from parity_lib.runtime.candidate import Candidate
 from parity_lib.runtime.outputs import batches, calls_of, greedy
 from parity_lib.runtime.passes import Pass, decode, forward
+from parity_lib.techniques.coverage.evidence import plan_of
 from parity_lib.techniques.prefix_cache.evidence import WARM
 from parity_lib.techniques.sampling.passes import draw_sample, sample, sampled_prompts
 from parity_lib.techniques.server.caller import Caller, UnreadableError
 from parity_lib.techniques.server.client import ServerError
 from parity_lib.techniques.server.dialects import Ask
-from parity_lib.techniques.server.evidence import NAMES
+from parity_lib.techniques.server.evidence import CHATTING, NAMES
 from parity_lib.techniques.server.parameters import ServerParameters
 from parity_lib.techniques.server.probes import TEXT
 from parity_lib.techniques.server.validation import Row, as_top_logprobs
@@ -50,7 +51,12 @@ def _nothing_locally(_: Candidate) -> None:
 
 def usual_requests() -> list[Pass]:
     """Also in place of a list of passes that was written for a local engine."""
-    return [forward(), decode(), warm_requests(), decode(BATCH.batch), sample()]
+    return [forward(), decode(), warm_requests(), decode(BATCH.batch), sample(), chats_and_streams()]
+
+
+def chats_and_streams() -> Pass:
+    """To a server: decode through its endpoint for chats, set streams beside whole replies, and send stop strings."""
+    return Pass(CHATTING, run=_nothing_locally, rows=lambda inputs, _: 0 if plan_of(inputs).quick else 1)
 
 
 class Passes:
@@ -90,7 +96,7 @@ class Passes:
         return None
 
     def _greedy(self, case: int) -> Sampling:
-        return greedy(self.inputs, self.inputs.cases[case].max_tokens or self.settings.max_tokens, 0)
+        return greedy(self.inputs, self.inputs.case(case).max_tokens or self.settings.max_tokens, 0)
 
     def _fits(self, item: SequenceOutput) -> bool:
         prompt = item.prompt(self.inputs)
@@ -103,8 +109,9 @@ class Passes:
         work = partial(self.caller.decode, spec.id, items, sampling, cold=spec != WARM)
         return self.attempt(NAMES.get(spec.id, spec.name), work) or []
 
-    def _output(self, spec: PassSpec, answers: Answers) -> PassOutput | None:
-        listed = as_top_logprobs([row for _, rows in answers for row in rows], self.probe.alternatives)
+    def output(self, spec: PassSpec, answers: Answers, width: int | None = None) -> PassOutput | None:
+        rows = [row for _, rows in answers for row in rows]
+        listed = as_top_logprobs(rows, self.probe.alternatives if width is None else width) if rows else None
         return (
             PassOutput(spec=spec, items=[item for item, _ in answers], trace=None, listed=listed) if answers else None
         )
@@ -139,17 +146,17 @@ class Passes:
         if not (alone or self.failed):
             raise ParityError("the server takes text alone, and no case has a text that is sure to give its ids")
         passes = {FORWARD: scored, ALONE: alone, WARM: warm}
-        return [output for spec, answers in passes.items() if (output := self._output(spec, answers))]
+        return [output for spec, answers in passes.items() if (output := self.output(spec, answers))]
 
     def other(self, each: Pass) -> PassOutput | None:
         """A pass of the notebook's own."""
         asked = [item for item in each.requests(self.inputs) if item.case in self.cases and self._fits(item)]
         calls = track(calls_of(self.inputs, asked, each.spec.batch), f"server: {each.spec.name}")
-        return self._output(each.spec, [answer for call in calls for answer in self._decode(each.spec, call)])
+        return self.output(each.spec, [answer for call in calls for answer in self._decode(each.spec, call)])
 
     def _again(self, cold: SequenceOutput, request: str) -> SequenceOutput:
         """The same prompt, the prompt with its answer, or most of the prompt with another ending."""
-        ids, other = (self.inputs.cases[case].ids for case in (cold.case, cold.case - 1))
+        ids, other = (self.inputs.case(case).ids for case in (cold.case, cold.case - 1))
         item = SequenceOutput(case=cold.case, request=request)
         if request == "continued":
             item.lead = cold.tokens[:-1]
@@ -185,16 +192,15 @@ class Passes:
             self.attempt(NAMES[BATCH.id], partial(server.send, asks))
         if overlapped := server.client.overlapped:
             self.overlap = (sum(overlapped), len(overlapped))
-        return self._output(BATCH, answers)
+        return self.output(BATCH, answers)
 
     def sampled(self, scratch_files: ScratchFiles) -> PassOutput | None:
         settings, inputs = self.settings, self.inputs
         prompts = [case for case in sampled_prompts(inputs, settings.cross) if case in self.cases]
-        if not (settings.temperature and prompts):
+        if not (settings.sampled and prompts):
             return None
         sampling = replace(
             settings.filtered(greedy(inputs, settings.max_tokens, settings.seed), inputs.vocab_size),
-            temperature=settings.temperature,
             order=settings.sampler_order or self.caller.server.order,
         )
         work = partial(
@@ -229,7 +235,7 @@ def scored_places(inputs: Inputs, cases: list[int], apart: bool) -> dict[int, li
     for case in cases:
         places, chosen[case] = inputs.positions(inputs.span(case)), []
         for place in np.linspace(places[-1], places[0], min(SCORED_PLACES, len(places))).round().astype(int).tolist():
-            ids = tuple(inputs.cases[case].ids[: place + 1])
+            ids = tuple(inputs.case(case).ids[: place + 1])
             if not (apart and (ids in shorter or ids[:-1] in taken)):
                 chosen[case].insert(0, place)
                 taken.add(ids)

@@ -44,6 +44,13 @@ def probe(server: Dialect, words: TextCodec, stop_ids: list[int], float32: bool)
     return found
 
 
+def probe_chats(server: Dialect, words: TextCodec) -> Probe:
+    """Only what it shows there."""
+    found = Probe()
+    _probe_logprobs(server, found, Ask(TEXT, GREEDY), words.encode(TEXT), words)
+    return found
+
+
 def _probe_logprobs(server: Dialect, found: Probe, ask: Ask, ids: list[int], words: TextCodec) -> None:
     """`logprobs` is a count for completions, and a switch for chats. Some servers take the second for both."""
     offers = []
@@ -87,7 +94,7 @@ def _honours(server: Dialect, ask: Ask) -> dict[str, bool]:
 def _goes_on_after(server: Dialect, ask: Ask, token: int, words: TextCodec) -> bool:
     """A short generation seldom meets a stop token, so one is forced."""
     reply = server.attempt(
-        replace(ask, sampling=replace(GREEDY, max_tokens=2), alternatives=int(not server.misnames), forced=token)
+        replace(ask, sampling=replace(GREEDY, max_tokens=2), alternatives=int(not server.misnames), forced=(token,))
     )
     tokens: list[Name | None] = [] if reply is None else [*(reply.ids or ())] or [step.token for step in reply.steps]
     return len(tokens) > 1 and words.identify(tokens[0]) == token

@@ -13,14 +13,16 @@ from parity_lib.common.progress import track
 from parity_lib.core.evidence.inputs import Inputs
 from parity_lib.core.evidence.records import PassOutput, Provenance, Recording, Run
 from parity_lib.core.evidence.top_logprobs import formats
+from parity_lib.core.generation import Sampling
 from parity_lib.core.passes import ALONE, BATCH
 from parity_lib.core.plugins import known_passes, parse_engine
 from parity_lib.core.settings import Settings
 from parity_lib.runtime.cache import Scratch, ScratchFiles
-from parity_lib.runtime.checkpoint import TORCH
+from parity_lib.runtime.checkpoint import TORCH, Checkpoint
 from parity_lib.runtime.host import open_worker
 from parity_lib.runtime.lengths import context_length
-from parity_lib.runtime.passes import Pass
+from parity_lib.runtime.passes import Pass, in_two_stages
+from parity_lib.runtime.prepare import tokenize
 from parity_lib.runtime.provenance import detokenize
 from parity_lib.runtime.record import recorded_parameters
 from parity_lib.runtime.runner import Load
@@ -28,20 +30,22 @@ from parity_lib.runtime.sides import checkpoint_of
 from parity_lib.runtime.worker import Scoring
 from parity_lib.techniques.sampling.drafter import drafter_path
 from parity_lib.techniques.sampling.evidence import SAMPLED
+from parity_lib.techniques.server.added import AddedPasses
 from parity_lib.techniques.server.caller import Caller
 from parity_lib.techniques.server.client import Client
 from parity_lib.techniques.server.codec import TextCodec
 from parity_lib.techniques.server.detection import connect
-from parity_lib.techniques.server.dialects import Dialect
+from parity_lib.techniques.server.dialects import GREETING, Ask, Chats, Dialect, NoEndpointError
 from parity_lib.techniques.server.evidence import SERVER, UNSTATED, ServerLog
 from parity_lib.techniques.server.parameters import ServerParameters, ServerThresholds
 from parity_lib.techniques.server.passes import Passes
 from parity_lib.techniques.server.probes import probe
-from parity_lib.techniques.server.tokenization import Tokenization
+from parity_lib.techniques.server.tokenization import Tokenization, workload_chats
 from parity_lib.techniques.server.weights import is_packed, served_weights
 from parity_lib.techniques.speculative.drafting import drafting_of
 from parity_lib.techniques.speculative.evidence import DRAFTER
-from parity_lib.workloads import Workload
+from parity_lib.workloads import Case, Workload
+from parity_lib.workloads.cases import Message
 
 VERSION = re.compile(r"v?\d{1,4}(\.\d{1,4}){1,2}(?!\.?\d)|b\d{1,6}\b")
 """Of all that a server says of itself, only a number such as 0.24.0 or b9222 is kept."""
@@ -49,8 +53,15 @@ VERSION = re.compile(r"v?\d{1,4}(\.\d{1,4}){1,2}(?!\.?\d)|b\d{1,6}\b")
 
 def open_server(settings: ServerParameters) -> Dialect:
     client = Client(parse_engine(settings.candidate).source, settings.request_timeout, settings.retries)
-    server = connect(client, settings.served_model, settings.model)
-    server.facts["version"] = server.facts.get("version") or server.require_answer().version
+    try:
+        server = connect(client, settings.served_model, settings.model)
+        version = server.require_answer().version
+    except NoEndpointError as error:
+        server = Chats.beside(error.server)
+        if (reply := server.attempt(Ask(GREETING, Sampling(max_tokens=1)))) is None:
+            raise
+        version = reply.version
+    server.facts["version"] = server.facts.get("version") or version
     server.choose_extras()
     return server
 
@@ -73,12 +84,19 @@ def record_server(
             f"the vocabularies do not match: the server's model has {server.facts['width']} "
             f"tokens, and the reference {inputs.vocab_size}; set model to the one that it serves"
         )
+    if isinstance(server, Chats):
+        workload, inputs = _as_chats(workload, settings)
     weights = served_weights(server, settings)
     in_8_bits = weights is not None and isinstance(weights.source, Path) and is_packed(weights.source)
     scratch_files = ScratchFiles(Scratch(), {settings.dtype: weights} if weights else {})
     with open_worker(TORCH, "model") as worker:
         words = TextCodec(worker, checkpoint)
         caller = Caller(server, probe(server, words, inputs.stop_ids, settings.dtype == "float32"), words, inputs)
+        caller.template_arguments = inputs.template_defaults | workload.chat_template_kwargs
+        if isinstance(server, Chats):
+            if not words.has_template:
+                raise ParityError(f'the server takes only chats, and "{settings.model}" has no chat template')
+            caller.chats = workload_chats(workload, inputs, caller)
         steps, spelt = Passes(caller, settings, context_length(checkpoint), wanted), Tokenization(caller)
         passes = steps.one_at_a_time()
         outputs = _fingerprint(passes)
@@ -122,10 +140,51 @@ def record_server(
     )
     SERVER.put(recording, log)
     recording.words = detokenize(checkpoint, inputs, items, [])
-    if not portable:
+    if later := in_two_stages(listed, inputs, settings, at_once=False)[1]:
+        recording._later = partial(_go_on, steps, later, checkpoint)
+    if portable:
+        recording.go_on()
+    else:
         _score_drafter(recording, settings, scratch_files)
         recording._scratch = scratch_files
     return recording
+
+
+def _as_chats(workload: Workload, settings: Settings) -> tuple[Workload, Inputs]:
+    """Each text becomes a user's turn. A template that holds the date has the server's."""
+
+    def as_turn(case: Case) -> Case:
+        turn = {
+            "prompt": None,
+            "length": None,
+            "text_pair": None,
+            "messages": [Message(role="user", content=case.text)],
+        }
+        return case if case.prompt is None else case.model_copy(update=turn)
+
+    workload = workload.model_copy(update={"cases": [as_turn(case) for case in workload.cases], "as_chats": True})
+    inputs = tokenize(workload, settings)
+    for case in inputs.cases:
+        case.ids = inputs.on_other_days.get(case.id, [case.ids])[0]
+    inputs.notes.append("The server takes only chats, so each text was sent as a user's turn.")
+    return workload, inputs
+
+
+def _go_on(steps: Passes, later: list[Pass], checkpoint: Checkpoint, recording: Recording) -> list[Run]:
+    caller, run, log = steps.caller, recording.runs[0].emptied(), SERVER.of(recording)
+    assert log is not None
+    with open_worker(TORCH, "model") as worker:
+        caller.words, added = TextCodec(worker, checkpoint), AddedPasses(steps)
+        run.passes = list(filter(None, map(added.make, later)))
+    steps.attempt("a last request", caller.server.require_answer)
+    log.exchanges, log.flaws, log.positions = caller.exchanges, dict(caller.flaws), caller.positions
+    log.streams, log.failed = added.streams, dict(steps.failed)
+    recording.notes = list(dict.fromkeys([*recording.notes, *steps.remarks()]))
+    items = [item for output in run.passes for item in output.items]
+    if any(item.inferred for item in items):
+        log.hidden = sorted(caller.words.added - set(recording.inputs.stop_ids))
+    detokenize(checkpoint, recording.inputs, items, [])
+    return [run]
 
 
 def _fingerprint(passes: list[PassOutput]) -> str:

@@ -17,6 +17,7 @@ from parity_lib.techniques.server.evidence import Drafts
 Name = int | str
 """A token's id or, where the server gives none, its text."""
 BROKEN_OFF = ("abort", "error")
+PARSED_PARTS = ("reasoning", "reasoning_content", "tool_calls")
 SPECULATION = "vllm:spec_decode_num_"
 
 
@@ -39,6 +40,8 @@ class Reply(BaseModel):
     """It ended before `max_tokens` of its own accord."""
     cut: bool = False
     """It went on, with tokens that its reply does not name."""
+    parsed: bool = False
+    """Its text is only a part of what was generated: the rest was taken for reasoning or for a call of a tool."""
     prompt_tokens: NonNegativeInt | None = None
     generated: NonNegativeInt | None = None
     cached: NonNegativeInt | None = None
@@ -64,12 +67,15 @@ def require_finished(reason: Any) -> None:
 
 
 def read_completion(document: Any) -> Reply:
-    """From /v1/completions, with log-probabilities in the layout of completions or in that of chats."""
+    """Of a text or of a chat, with log-probabilities in the layout of either."""
     with reading("a completion"):
         choice, usage = document["choices"][0], document.get("usage") or {}
         require_finished(choice.get("finish_reason"))
+        message = choice.get("message") if "text" not in choice else None
+        parsed = any((message or {}).get(part) for part in PARSED_PARTS)
         return Reply(
-            text=choice["text"],
+            text=choice["text"] if message is None else message["content"] or "",
+            parsed=parsed,
             ids=choice.get("token_ids"),
             steps=_steps(choice.get("logprobs") or {}),
             prompt_steps=[

@@ -3,6 +3,8 @@
 from itertools import zip_longest
 from typing import Any
 
+from parity_lib.core.generation import NEUTRAL
+from parity_lib.runtime.asking import KNOWN_ORDER
 from parity_lib.techniques.server.dialects import Ask, Dialect, sampler_fields
 from parity_lib.techniques.server.replies import Name, Reply, Step, reading, require_finished, step_of
 
@@ -18,7 +20,8 @@ class Sglang(Dialect):
         {"repetition_penalty": 1.0, "presence_penalty": 0.0, "frequency_penalty": 0.0},
         {"sampling_seed": 0},
     )
-    forces_cold = True
+    able = frozenset({*NEUTRAL, KNOWN_ORDER})
+    forces_cold, streams_deltas = True, False
 
     def body(self, ask: Ask) -> dict[str, Any]:
         sampler = self.extras | sampler_fields(ask) | {"max_new_tokens": ask.sampling.max_tokens}
@@ -50,8 +53,8 @@ class Sglang(Dialect):
                 cached=meta.get("cached_tokens"),
             )
 
-    def read_event(self, event: Any) -> tuple[bool, int | None]:
-        return bool(event.get("text")), event.get("meta_info", {}).get("completion_tokens")
+    def read_event(self, event: Any) -> tuple[str, int | None]:
+        return event.get("text") or "", event.get("meta_info", {}).get("completion_tokens")
 
 
 def _listed(entries: Any) -> list[tuple[Name, float | None]]:

@@ -18,9 +18,9 @@ from parity_lib.runtime.passes import Pass
 from parity_lib.runtime.reference import Reference
 from parity_lib.runtime.technique import LiveTechnique
 from parity_lib.techniques.server.checks import check_kv_cache, check_server
-from parity_lib.techniques.server.evidence import NAMES, SERVER, UNSTATED
+from parity_lib.techniques.server.evidence import CHATTING, NAMES, SERVER, UNSTATED
 from parity_lib.techniques.server.measure import cut_to_listed, plant_faults
-from parity_lib.techniques.server.notes import basis, server_notes
+from parity_lib.techniques.server.notes import basis, server_limits, server_notes
 from parity_lib.techniques.server.parameters import RUNTIMES, ServerParameters, ServerThresholds, is_url, server_at
 from parity_lib.techniques.server.passes import usual_requests, warm_requests
 from parity_lib.techniques.server.record import record_server
@@ -34,7 +34,7 @@ from parity_lib.workloads.cases import Workload
 class Server(LiveTechnique):
     order = 10
     parameters, thresholds = ServerParameters, ServerThresholds
-    slots = (SERVER,)
+    passes, slots = (CHATTING,), (SERVER,)
     tables = (server_acceptance, server_turns)
     uses = ("faults",)
     replaces = ("speculative", "prefix_cache")
@@ -60,7 +60,9 @@ class Server(LiveTechnique):
         if engine.kind != "server":
             return None
         if warm_requests() not in passes and any(each.spec.kind == "greedy" for each in passes):
-            passes = [*usual_requests(), *(each for each in passes if each.spec.id not in known_passes())]
+            others = [each for each in passes if each.spec.id not in known_passes() or each.spec.added]
+            usual = [each for each in usual_requests() if not each.spec.added or any(one.spec.added for one in others)]
+            passes = [*usual, *(each for each in others if each.spec != CHATTING)]
         return record_server(workload, inputs, ServerParameters.of(settings), passes, portable)
 
     def measure(self, measurement: Measurement) -> None:
@@ -101,6 +103,10 @@ class Server(LiveTechnique):
 
     def first_checks(self, judging: Judging) -> list[Check]:
         return check_server(judging.evidence, judging.analyses)
+
+    def limits(self, judging: Judging) -> list[str]:
+        log = SERVER.of(judging.evidence)
+        return server_limits(log, judging.analyses[0]) if log else []
 
     def notes(self, judging: Judging) -> list[str]:
         log = SERVER.of(judging.evidence)

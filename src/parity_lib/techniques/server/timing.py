@@ -1,6 +1,5 @@
 """Time a server's streams: cold and alone, then warm, then among concurrent requests, in turns."""
 
-import json
 import secrets
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
@@ -76,14 +75,10 @@ def _crowded(server: Dialect) -> tuple[float, float]:
 
 def _stream(server: Dialect, ask: Ask) -> tuple[float, float]:
     """The seconds to the first token, and for each later one. 0 where the stream had none."""
-    body = server.body(ask) | {"stream": True, "stream_options": {"include_usage": True}}
-    arrivals, tokens = [], 0
-    for seconds, data in server.client.events(server.path, body):
-        with reading("a stream of completions"):
-            brings_text, counted = server.read_event({} if data.strip() == "[DONE]" else json.loads(data))
-            tokens = int(counted or tokens)
-        if brings_text:
-            arrivals.append(seconds)
+    events = server.stream(ask)
+    arrivals = [seconds for seconds, text, _ in events if text]
+    with reading("a stream of completions"):
+        tokens = next((int(counted) for *_, counted in reversed(events) if counted), 0)
     if not arrivals:
         return 0.0, 0.0
     return arrivals[0], (arrivals[-1] - arrivals[0]) / max((tokens or len(arrivals)) - 1, 1)

@@ -1,5 +1,6 @@
 """How a server turns text and chats into tokens: those of the workload, and some that a workload may lack."""
 
+import json
 import unicodedata
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -16,7 +17,7 @@ from parity_lib.techniques.server.caller import Caller
 from parity_lib.techniques.server.client import RefusedError
 from parity_lib.techniques.server.dialects import Chat
 from parity_lib.techniques.server.evidence import TokenizerTrial
-from parity_lib.workloads import Workload
+from parity_lib.workloads import Case, Workload
 
 RENDERING = {"add_generation_prompt", "continue_final_message", "documents"}
 """Arguments of transformers' renderer, which servers do not take among a template's."""
@@ -86,12 +87,18 @@ class Tokenization:
     def compare_trials(self) -> None:
         for prompt in _trials(self.caller):
             expected, trial = prompt.right[0], TokenizerTrial(name=prompt.name)
-            ids, count = self.ask(prompt, False, len(expected) <= MOST_COUNTED)
+            ids, count = self.ask(prompt, False, prompt.is_chat or len(expected) <= MOST_COUNTED)
             if ids is not None and ids not in prompt.right:
                 trial = TokenizerTrial(name=prompt.name, **vars(parting(expected, ids)))
             elif count is not None and count not in map(len, prompt.right):
                 trial.counts = (len(expected), count)
             self.trials += [] if ids is None and count is None else [trial]
+
+
+def workload_chats(workload: Workload, inputs: Inputs, caller: Caller) -> dict[tuple[int, ...], Chat]:
+    """By their ids."""
+    prompts = _cases(workload, inputs, caller)
+    return {tuple(ids): each.sent for each in prompts if isinstance(each.sent, Chat) for ids in each.right}
 
 
 def _cases(workload: Workload, inputs: Inputs, caller: Caller) -> Iterator[Prompt]:
@@ -102,7 +109,7 @@ def _cases(workload: Workload, inputs: Inputs, caller: Caller) -> Iterator[Promp
         arguments = inputs.template_defaults | (source.chat_template_kwargs or {})
         awaits_answer = bool(messages) and messages[-1]["role"] != "assistant" and not arguments.keys() & RENDERING
         if awaits_answer and source.question is None and caller.words.has_template:
-            yield Prompt(case.id, Chat(messages, source.tools, arguments), right)
+            yield Prompt(case.id, as_sent(source.with_defaults(inputs.template_defaults)), right)
         elif source.ids is None and (text := caller.words.as_prompt(case.ids)) is not None:
             yield Prompt(case.id, text, right)
 
@@ -115,3 +122,17 @@ def _trials(caller: Caller) -> Iterator[Prompt]:
         if right := caller.words.spellings(sent):
             chat = sent if isinstance(sent, str) else Chat(sent, None, caller.inputs.template_defaults)
             yield Prompt(name, chat, right)
+    for source in filter(None, (each.source for each in caller.inputs.added)):
+        if right := caller.words.spellings(
+            [each.model_dump() for each in source.messages or []], source.template_arguments
+        ):
+            yield Prompt(source.id, as_sent(source), right)
+
+
+def as_sent(case: Case) -> Chat:
+    """OpenAI's API takes the arguments of a tool's call as JSON text, and a template as an object."""
+    messages = [message.model_dump() for message in case.messages or []]
+    for function in (call.get("function", {}) for message in messages for call in message.get("tool_calls") or []):
+        if isinstance(function.get("arguments"), dict):
+            function["arguments"] = json.dumps(function["arguments"], ensure_ascii=False)
+    return Chat(messages, case.tools, case.chat_template_kwargs)

@@ -80,6 +80,8 @@ def _values(step: Step) -> list[float]:
 
 def _spell(tokens: list[int], reply: Reply, prompt: list[int], words: TextCodec) -> bool:
     """Whether the reply's text is that of these tokens. It may lack that of the token at which it stopped."""
+    if reply.parsed:
+        return reply.ids is not None or reply.generated == len(tokens)
     if reply.ids is None and reply.generated != len(tokens):  # then only the text can show that one is missing
         return reply.text.lstrip() == words.decode(tokens, prompt).lstrip()
     # Servers hide added tokens, space them out, or move the reasoning that they enclose, so the text before one counts.

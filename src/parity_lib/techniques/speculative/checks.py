@@ -32,7 +32,7 @@ def cycle_table(evidence: Evidence, pass_: PassComparison | None) -> pd.DataFram
     items = pass_.items if pass_ else []
     start = prefilled(items)
     rows = [
-        {"case": evidence.inputs.cases[item.case].id, "item": index, **asdict(cycle)}
+        {"case": evidence.inputs.case(item.case).id, "item": index, **asdict(cycle)}
         | {"tokens": int(np.clip(len(item.targets) - cycle.start, 0, cycle.accepted + 1))}
         for index, item in enumerate(items)
         for cycle in cycles_of(item, start)
@@ -73,7 +73,7 @@ def not_engaged(evidence: Evidence, pass_: PassComparison | None) -> str | None:
     for item in pass_.items:
         if item.ending != "overrun" and sum(max(kept, 1) for _, kept in (item.cycles or [])[:-1]) > len(item.targets):
             return (
-                f'the cycles of case "{evidence.inputs.cases[item.case].id}" account for more than its '
+                f'the cycles of case "{evidence.inputs.case(item.case).id}" account for more than its '
                 f"{count(len(item.targets), 'token')}; give each Generation the (drafted, accepted) of its own cycles"
             )
     cycles = cycle_table(evidence, pass_)

@@ -9,7 +9,7 @@ from typing import Any, Literal
 from parity_lib.common.errors import ParityError
 from parity_lib.common.privacy import public_name
 from parity_lib.core.evidence.inputs import Inputs
-from parity_lib.core.generation import Generation, Sampling
+from parity_lib.core.generation import FEATURES, PER_ROW, Generation, Sampling
 from parity_lib.core.settings import Settings
 from parity_lib.runtime.checkpoint import TORCH, Checkpoint, find_checkpoint
 from parity_lib.runtime.runner import Addition, Load, Runner
@@ -112,7 +112,8 @@ def _attach(drafting: Drafting, runner: Runner, request: Load, width: int) -> No
         return loop.generate(prompts, sampling)
 
     batches = drafting.kind != "mtp" and (cached or not native)
-    runner.generate = generate
+    runner.generate, runner.presumed_order = generate, False
+    runner.features = (FEATURES if runner.driven is None else runner.features) - {PER_ROW}
     runner.batches, runner.one_loop = batches, batches and not native
     runner.details |= {
         DRAFTER: public_name(drafting.checkpoint.name) if drafting.checkpoint else DRAFTERS[drafting.kind],

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from parity_lib.common.arrays import Array
-from parity_lib.core.generation import Generation, Sampling, distribution, draw
+from parity_lib.core.generation import Generation, Sampling, distribution, draw, penalized
 from parity_lib.techniques.speculative.drafters import Draft, Drafter
 from parity_lib.techniques.speculative.rows import Rows
 
@@ -54,7 +54,7 @@ class Loop:
 
     def advance(self, branch: Branch, draft: Draft, logits: Array, sampling: Sampling, rng: np.random.Generator) -> int:
         """Add one cycle's tokens to the branch, and return how many drafts were not accepted."""
-        block = self.verify(draft, logits, sampling, rng)
+        block = self.verify(draft, self.penalize(branch, draft, logits, sampling), sampling, rng)
         drafted, accepted = len(draft.tokens), len(block) - 1
         block = self.cut(block, sampling)
         branch.tokens += block
@@ -64,6 +64,13 @@ class Loop:
         if self.adaptive and drafted:
             branch.depth = int(np.clip(branch.depth + (1 if accepted == drafted else -1), 1, sampling.depth))
         return drafted - accepted
+
+    def penalize(self, branch: Branch, draft: Draft, logits: Array, sampling: Sampling) -> Array:
+        """Each row also counts the drafts before it."""
+        answers = (branch.tokens + draft.tokens[:index] for index in range(len(logits)))
+        return np.stack(
+            [penalized(row, sampling, branch.prompt, answer) for row, answer in zip(logits, answers, strict=True)]
+        )
 
     def verify(self, draft: Draft, logits: Array, sampling: Sampling, rng: np.random.Generator) -> list[int]:
         """The accepted drafts, and one token more. `logits` is `[drafts + 1, vocab]`.

@@ -42,6 +42,8 @@ class _Watched:
 def speculate(model: Any, _draft: str, drafter: Any, prompt: list[int], sampling: Sampling, **more: Any) -> Generation:
     target, sampler = _Watched(model), mlx_engine.seeded_sampler(sampling)
     options = {"num_draft_tokens": sampling.depth, "max_tokens": sampling.max_tokens, "sampler": sampler} | more
+    if penalties := mlx_engine.penalties(sampling, prompt, unseen=len(prompt) - 1):
+        options["logits_processors"] = [*more.get("logits_processors", ()), *penalties]
     tokens, rows, cycles, block = [], [], [], None
     for token, _, from_draft in speculative_generate_step(mx.array(prompt), target, drafter, **options):
         if block is not target.latest:

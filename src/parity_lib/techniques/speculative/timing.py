@@ -40,7 +40,7 @@ def _take_turns(evidence: Evidence, settings: SpeculativeParameters, depths: Seq
     if any(depth < 1 for depth in depths):
         raise ParityError("a draft depth must be at least 1")
     items = sorted(alone.items, key=lambda item: (len(item.prompt(inputs)) > LONG_PROMPT, -len(item.tokens)))
-    cases = [inputs.cases[item.case] for item in items[:MOST_CASES]]
+    cases = [inputs.case(item.case) for item in items[:MOST_CASES]]
 
     with ExitStack() as stack:
         plain = candidate = stack.enter_context(open_worker(engine, "candidate", settings.timeout))

@@ -73,7 +73,7 @@ def against_plain(result: Result) -> Table:
     for item in alone.items:
         span, text = item.span(inputs), "".join(item.pieces)
         rows[item.case] = {
-            "case": inputs.cases[item.case].id,
+            "case": inputs.case(item.case).id,
             "positions": f"{span.start + 1:,} to {len(span.ids):,}",
             "text": text if len(text) <= SHOWN_CHARACTERS else f"{text[: SHOWN_CHARACTERS - 1]}…",
         }

@@ -1,0 +1,41 @@
+"""How far the requests of a run went, read from what the candidate answered."""
+
+from collections.abc import Iterator
+
+from parity_lib.common.wording import count
+from parity_lib.core.evidence.inputs import Inputs
+from parity_lib.core.evidence.records import Comparison
+from parity_lib.runtime.boundaries import Boundary
+from parity_lib.runtime.outputs import calls_of
+from parity_lib.techniques.coverage.evidence import LONG_ANSWERS, plan_of
+from parity_lib.techniques.coverage.passes import batched_steps
+
+
+def reach(inputs: Inputs, comparison: Comparison) -> Iterator[str]:
+    items = [item for pass_ in comparison.passes for item in pass_.items]
+    prompts = [len(item.prompt(inputs)) for item in items]
+    answers = [(prompt, len(item.tokens)) for prompt, item in zip(prompts, items, strict=True) if item.tokens]
+    lengths = f"The longest prompt had {count(max(prompts), 'token')}"
+    if answers:
+        decoded = max(prompt for prompt, _ in answers)
+        lengths += f" ({decoded:,} in decoding)" if decoded < max(prompts) else ""
+        lengths += f", and the longest answer {max(answer for _, answer in answers):,}"
+    yield f"{lengths}."
+
+    widest, steps = max(item.row + 1 for item in items), ""
+    if pass_ := comparison.find(LONG_ANSWERS.id):
+        total = sum(map(batched_steps, calls_of(inputs, pass_.items, pass_.spec.batch)))
+        steps = f", and batches ran for over {total:,} steps" if total else ""
+    yield f"The widest batch had {widest:,} rows{steps}." if widest > 1 else "No batch was checked."
+
+    def how_far(boundary: Boundary) -> str | None:
+        if max(prompt + len(item.tokens[1:]) for prompt, item in zip(prompts, items, strict=True)) <= boundary.length:
+            return ""
+        crossed = any(prompt <= boundary.length < prompt + answer - 1 for prompt, answer in answers)
+        return None if crossed or not answers else " while decoding"
+
+    gaps = {f"{each.setting} at {each.length:,}": how_far(each) for each in plan_of(inputs).boundaries}
+    if crossed := [name for name, gap in gaps.items() if gap is None]:
+        yield f"Crossed: {', '.join(crossed)}."
+    if missed := [f"{name}{gap}" for name, gap in gaps.items() if gap is not None]:
+        yield f"Not crossed: {', '.join(missed)}."
