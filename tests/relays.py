@@ -42,10 +42,15 @@ def answering(answer):
 
 
 def forward(url, path, body):
+    status, text = forward_text(url, path, body)
+    return status, json.loads(text)
+
+
+def forward_text(url, path, body):
     with requests.Session() as session:
         session.trust_env = False
         reply = session.request("GET" if body is None else "POST", url + path, json=body, timeout=60)
-    return reply.status_code, reply.json()
+    return reply.status_code, reply.content.decode()
 
 
 def relay(url, before=lambda body: None, after=lambda reply, sent: None, openai=True):

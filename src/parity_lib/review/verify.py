@@ -188,7 +188,8 @@ def _disagreements(saved: Mapping[str, Any], computed: Mapping[str, Any], words:
         if not whole:
             return []
         reasons = (check["reason"] for check in verdict["checks"])
-        return [verdict["sentence"], *reasons, *verdict["causes"], *(verdict["notes"] if words else [])]
+        remarks = [*verdict["notes"], *verdict.get("limits", [])] if words else []
+        return [verdict["sentence"], *reasons, *verdict["causes"], *remarks]
 
     if saved["parameters"] != json.loads(json.dumps(computed["parameters"])):
         yield f"{VERDICT_FILE} states other parameters than the evidence"

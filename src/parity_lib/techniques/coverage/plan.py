@@ -21,7 +21,7 @@ from parity_lib.workloads import Case, Workload
 LONG_PROMPT, FURTHEST, WIDEST = 2100, 8192, 36
 """By default: a prompt past a prefill chunk of 2,048, the last boundary that is crossed, and a batch past 32."""
 PAST, BEFORE, STEPS = 48, 6, 16
-"""In tokens: how far a prompt goes past a boundary at least, where one stops short of it, and what is decoded from either."""
+"""In tokens: the least that a prompt goes past a boundary, where one stops short of it, and what each decodes."""
 ROW_LENGTHS = (9, 4, 17, 6, 33, 5, 12, 3, 7, 20, 8, 10)
 LEDGERS, LEDGER_TOKENS, ECHO_TOKENS = 8, 24, 12
 SPACING = 29

@@ -110,4 +110,6 @@ def _out_of_a_loop(asking: Asking, tokens: int) -> Iterator[Call]:
     for loop in sorted(answers, key=lambda item: len(set(item.tokens[ROW_TOKENS // 2 :])))[:1]:
         for penalty, length in ((SLIGHT, tokens), (STRONG["frequency_penalty"], tokens // 2)):
             item = asking.request(loop.case, max_tokens=length, frequency_penalty=penalty, stop_ids=())
-            yield [item.model_copy(update={"lead": loop.tokens, "request": in_words(item.sampling or asking.greedy)})]
+            yield [
+                item.model_copy(update={"lead": loop.tokens[:-1], "request": in_words(item.sampling or asking.greedy)})
+            ]

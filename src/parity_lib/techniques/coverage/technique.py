@@ -22,7 +22,7 @@ QUICK = "This was a quick check, without the long prompts, wide batches and samp
 
 
 class Coverage(LiveTechnique):
-    order = 15
+    order = 5
     parameters, recorded = CoverageParameters, True
     passes = (PADDED, WIDE, LONG_ANSWERS, LONG_FORWARD, LONG_DECODING)
     slots = (PLAN,)

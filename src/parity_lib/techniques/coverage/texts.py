@@ -107,9 +107,9 @@ def _lines(rng: random.Random) -> Iterator[tuple[str, str]]:
 
 @cache
 def _passages() -> list[str]:
-    """Ordinary prose, from the start of each sentence to the end of its text."""
+    """Ordinary prose, from each later sentence to the end of its text. So none begins as a built-in case does."""
     texts = [case.text for case in prompts() if case.id in PROSE]
-    return [text[found.start() :] for text in texts for found in re.finditer(r"^|(?<=\. )", text)]
+    return [text[found.start() :] for text in texts for found in re.finditer(r"(?<=[.;] )", text)]
 
 
 def openings(seed: int, number: int) -> list[str]:

@@ -159,7 +159,7 @@ class Dialect:
     def read_event(self, event: Any) -> tuple[str, int | None]:
         """The text of an event of a stream, and the count of tokens so far, if it has one."""
         texts = (
-            choice.get("text") or (choice.get("delta") or {}).get("content") or ""
+            choice.get("text") or (choice.get("delta") or choice.get("message") or {}).get("content") or ""
             for choice in event.get("choices") or []
         )
         return "".join(texts), (event.get("usage") or {}).get("completion_tokens")

@@ -91,8 +91,6 @@ def server_notes(evidence: Evidence, served: ServerLog, analysis: Analysis) -> l
         "Its tokenizer was not checked: it shows neither token ids nor their count.": (
             evidence.mismatches is None and not (served.counts or served.trials or served.failed)
         ),
-        f"The longest prompt had {max(each.sent for each in served.exchanges):,} tokens, so a cut or a fault beyond "
-        "that would not show. Set context to try a longer one.": True,
         f"Its cache was not shown to be in use: {no_hits(served)}.": not reused(served),
         f"Its cache already held {stale} of the {count(len(cold), 'prompt')} that were meant to be cold.": stale,
         "It has one slot, so concurrent requests waited for each other, and no batch was checked.": probe.slots == 1,

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from parity_lib.core.generation import Sampling
+from parity_lib.techniques.coverage.texts import openings
 from parity_lib.techniques.server.client import RefusedError
 from parity_lib.techniques.server.codec import BROKEN, TextCodec
 from parity_lib.techniques.server.dialects import Ask, Chat, Chats, Dialect
@@ -17,6 +18,8 @@ TEXTS = {
     "Japanese": "最終便は九時に出航します。" * 3 + "最終",
     "Russian": "Зимой река замерзает. " * 3 + "Зимой",
 }
+MOST_PROMPTS, PROMPT_WORDS = 4, 18
+"""For stop strings, since an answer may be too short or too uniform to hold one."""
 REPEAT = "Repeat this, and say nothing else: "
 TWO_BYTES = "\u04f9\u07c7\u02ad"
 """Rare characters, for which a tokenizer is likely to spend a token on each byte."""
@@ -38,7 +41,10 @@ class Streams:
         if not splits and (forced := next(pairs, None)):  # the penalty makes the two bytes take turns
             ask = replace(self._ask(TEXT), forced=tuple(forced), sampling=replace(GREEDY, frequency_penalty=2.0))
             yield from self._compare("forced bytes", ask)
-        yield from self._stops(self._ask(TEXT))
+        for text in (TEXT, *openings(0, MOST_PROMPTS)):
+            if stops := list(self._stops(self._ask(" ".join(text.split()[:PROMPT_WORDS])))):
+                yield from stops
+                return
 
     def _ask(self, text: str) -> Ask:
         chat = Chat([{"role": "user", "content": REPEAT + text}], None, self.template_arguments)
@@ -50,10 +56,11 @@ class Streams:
         try:
             if not streamed:
                 return server.read(server.client.json(server.path, server.body(ask))).text
-            texts = [str(text) for _, text, _ in server.stream(ask) if text]
+            events = server.stream(ask)
         except RefusedError:
             return None
-        return ("".join(texts) if server.streams_deltas else texts[-1]) if texts else None
+        texts = [str(text) for _, text, _ in events if text]
+        return "".join(texts if server.streams_deltas else texts[-1:]) if events else None
 
     def _compare(self, name: str, ask: Ask) -> Iterator[StreamTrial]:
         """A near-tie may fall another way from one request to the next. So a fault must repeat, and the reply too."""
@@ -71,14 +78,18 @@ class Streams:
         splits = any(len(self.words.split(each, [])) > 1 for each in set(wholes[-1]) if not each.isascii())
         yield StreamTrial(name=name, endpoint=self.server.path, kind="stream", fault=faults[-1], splits=splits)
 
+    def _whole(self, ask: Ask) -> str:
+        return (self._text(ask, False) or "").partition(BROKEN)[0]
+
     def _stops(self, ask: Ask) -> Iterator[StreamTrial]:
-        whole = (self._text(ask, False) or "").partition(BROKEN)[0]
+        whole = self._whole(ask)
         for name, stop in self._stop_strings(whole).items():
             for streamed in (False, True):
                 if (found := self._text(replace(ask, stop=stop), streamed)) is None:
                     continue
-                expected, ends_elsewhere = whole.partition(stop)[0].strip(), whole.strip().startswith(found.strip())
-                fault = "missed" if stop in found else "cut" if ends_elsewhere and found.strip() != expected else None
+                fault = _stop_fault(whole, stop, found)
+                if fault and (self._text(replace(ask, stop=stop), streamed), self._whole(ask)) != (found, whole):
+                    continue
                 kind = "streamed stop" if streamed else "stop"
                 yield StreamTrial.model_validate(
                     {"name": name, "endpoint": self.server.path, "kind": kind, "fault": fault}
@@ -102,6 +113,14 @@ class Streams:
                 ):
                     found.setdefault(name, text[first:last])
         return found
+
+
+def _stop_fault(whole: str, stop: str, found: str) -> str | None:
+    """A text that parts from the whole reply before the stop string has forked, and shows nothing."""
+    expected, text = whole.partition(stop)[0].strip(), found.strip()
+    if stop in found or (text.startswith(expected) and len(text) > len(expected) + len(stop)):
+        return "missed"
+    return "cut" if text != expected and (text.startswith(expected) or expected.startswith(text)) else None
 
 
 def _stream_fault(whole: str, streamed: str) -> Any:
