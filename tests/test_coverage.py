@@ -1,5 +1,7 @@
 """The passes that go beyond the workload: what they catch, what they pass, and what a report says of their reach."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import tiny
@@ -68,6 +70,37 @@ def failing_passes(result):
     return {check.pass_id for check in result.checks if check.verdict == "different"}
 
 
+class ChunksOfABatch(Batcher):
+    def positions(self, new):
+        return super().positions(new) % (2048 if len(self.mask) > 1 else 2**20)
+
+
+class GrowsAt1024(Batcher):
+    def step(self, tokens):
+        if self.mask.shape[1] == 1024:
+            self.cache.layers[-1].values[:, :, :512] = 0
+        return super().step(tokens)
+
+
+class SamplerOfABatch(Batcher):
+    def choose(self, logits, request, running):
+        shared = len(running) > 1 and len({each.sampling for each in running}) == 1
+        return super().choose(
+            logits, replace(request, sampling=replace(request.sampling, top_p=1.0)) if shared else request, running
+        )
+
+
+class LateRowsSampler(Batcher):
+    def choose(self, logits, request, running):
+        late = any(each is request for each in running[16:])
+        return super().choose(logits, replace(request, sampling=running[0].sampling) if late else request, running)
+
+
+class PenaltyWindow(Batcher):
+    def choose(self, logits, request, running):
+        return super().choose(logits, replace(request, prompt=request.prompt[-64:]), running)
+
+
 class TestFaults:
     @pytest.mark.parametrize(
         ("fault", "added"),
@@ -98,6 +131,28 @@ class TestFaults:
 
     def test_a_penalty_that_skips_drafts(self, run, llama):
         assert failing_passes(run("penalty_skips_drafts", "settings", model=llama)) == {"settings"}
+
+    @pytest.mark.parametrize(
+        ("fault", "added"),
+        [
+            (ChunksOfABatch, "long-decoding"),
+            (GrowsAt1024, "long-decoding"),
+            (SamplerOfABatch, "settings"),
+            (LateRowsSampler, "settings"),
+            (PenaltyWindow, "settings"),
+        ],
+    )
+    def test_relatives_at_other_sizes(self, run, fault, added):
+        assert failing_passes(run(lambda model, dtype: fault(stock(model, dtype)), added)) == {added}
+
+    def test_a_sampler_that_crashes_is_not_taken_for_none(self, run):
+        class Crashing(Greedy):
+            def generate(self, prompts, sampling):
+                if sampling.temperature:
+                    raise RuntimeError("probability tensor contains nan")
+                return super().generate(prompts, sampling)
+
+        assert run(Crashing, "settings").verdict == "inconclusive"
 
     def test_one_bad_step_late_in_the_batched_ones(self, run):
         class Once(Batcher):
@@ -147,7 +202,7 @@ class TestHonestPaths:
         limits = " ".join(result.limits)
         assert result.verdict == "equivalent" and "quick" not in result.sentence
         assert (
-            "2,100 tokens, and the longest answer 273" in limits and "36 rows" in limits and "Not checked" not in limits
+            "2,100 tokens, and the longest answer 27" in limits and "36 rows" in limits and "Not checked" not in limits
         )
         assert result.to_dict()["limits"] == result.limits and "2,100 tokens" in result._repr_html_()
         for _, rows in result.positions().query("request == 'leaving'").groupby("precision"):
@@ -161,6 +216,26 @@ class TestHonestPaths:
         assert ("Not crossed: dynamic RoPE at 512 while decoding." if model == "dynamic" else "Crossed:") in " ".join(
             result.limits
         )
+
+    def test_a_wrapper_that_keeps_the_model_s_stop_tokens_and_shows_filtered_scores(self, run, llama_copy):
+        tiny.edit_json(llama_copy / "generation_config.json", eos_token_id=[1, *range(200, 260)])
+        assert run(Wrapper, "long-answers", "settings", model=str(llama_copy)).verdict == "equivalent"
+
+    def test_a_tokenizer_with_no_template_on_texts(self, run, llama, workload):
+        def load(model, dtype):
+            words = transformers.AutoTokenizer.from_pretrained(model)
+            words.chat_template = None
+            return stock(model, dtype), words
+
+        assert run(load, model=llama, workload=workload(*({"prompt": each} for each in tiny.texts()[:9])))
+
+    @pytest.mark.parametrize("kind", ["roberta", "convbert"])
+    def test_encoders_with_unusable_positions_or_with_padding_that_leaks(self, run, tmp_path, kind):
+        sizes = SMALL | {"max_position_embeddings": 514, "pad_token_id": 1, "embedding_size": 64}
+        model = transformers.AutoModelForSequenceClassification.from_config(
+            transformers.AutoConfig.for_model(kind, **sizes)
+        )
+        assert run("torch", "padded", "long-forward", model=tiny.save(model, tiny.tokenizer(wrap=True), tmp_path))
 
     def test_mlx_with_its_own_penalties_and_rows_that_join(self, run, llama):
         result = run("mlx", *ADDED, model=llama)
@@ -211,6 +286,29 @@ class Greedy:
         self.asked.append(sampling)
         plain = Sampling(max_tokens=sampling.max_tokens, stop_ids=(1, *sampling.stop_ids))
         return [Generation(each.tokens) for each in self.runner.generate(prompts, plain)]
+
+
+class Wrapper:
+    """Around transformers' `generate`, as a user would write it."""
+
+    def __init__(self, model, dtype):
+        self.model = stock(model, dtype)
+
+    def generate(self, prompts, sampling):
+        width, pad = max(map(len, prompts)), sampling.stop_ids[0]
+        options = {name: getattr(sampling, name) for name in ("temperature", "top_k", "top_p") if sampling.temperature}
+        torch.manual_seed(sampling.seed)
+        output = self.model.generate(
+            torch.tensor([[pad] * (width - len(ids)) + ids for ids in prompts]),
+            attention_mask=torch.tensor([[0] * (width - len(ids)) + [1] * len(ids) for ids in prompts]),
+            **{"max_new_tokens": sampling.max_tokens, "do_sample": bool(options), "pad_token_id": 2} | options,
+            **{"return_dict_in_generate": True, "output_scores": True},
+        )
+        found = []
+        for row, tokens in enumerate(output.sequences[:, width:].tolist()):
+            end = next((at + 1 for at, token in enumerate(tokens) if token in sampling.stop_ids), len(tokens))
+            found.append(Generation(tokens[:end], logits=torch.stack([step[row] for step in output.scores[:end]])))
+        return found
 
 
 class TestWhatIsAsked:

@@ -21,8 +21,13 @@ def item_of(
         raise ParityError(f"a Generation has {len(chosen)} tokens and {len(logprobs)} logprobs")
     stop = next((index + 1 for index, token in enumerate(chosen) if token in sampling.stop_ids), sampling.max_tokens)
     end = min(stop, sampling.max_tokens)
-    if not sampling.stop_ids and set(chosen[-1:]) & set(inputs.stop_ids):  # it may keep to the model's own stop tokens
-        end = min(end, len(chosen))
+    # It may keep to the model's own stop tokens where it was given others, and pad the rest of a batch's row.
+    unasked = set(inputs.stop_ids) - set(sampling.stop_ids)
+    own = (
+        index + 1 for index, token in enumerate(chosen[:end]) if token in unasked and len(set(chosen[index + 1 :])) < 2
+    )
+    if own_end := next(own, None):
+        chosen, end = chosen[:own_end], own_end
     return SequenceOutput(
         **asked.asked.model_dump(exclude_unset=True),
         row=row,

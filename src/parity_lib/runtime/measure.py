@@ -62,31 +62,27 @@ def _against(
 ) -> Evidence:
     notes: list[str] = []
 
-    def measured(run: Run) -> Measurement:
+    def measured(run: Run, earlier: Comparison | None = None) -> Comparison:
         measurement = Measurement(run, recording, reference, notes)
         for technique in live_techniques():
             technique.before_scoring(measurement)
         measurement.score()
         for technique in live_techniques():
             technique.measure(measurement)
-        return measurement
+        measurement.decode_stock(earlier)
+        return measurement.comparison
 
-    comparisons = []
-    for measurement in map(measured, runs):
-        measurement.decode_stock(measurement.comparison)
-        comparisons.append(measurement.comparison)
+    def so_far() -> Evidence:
+        return _begin(recording, inputs, settings, reference.side).model_copy(update={"comparisons": comparisons})
+
+    comparisons = [measured(run) for run in runs]
+    if recording._later and judge(so_far()).verdict != "different":
+        for run, comparison in zip(recording.go_on(), comparisons, strict=False):
+            comparison.passes += measured(run, comparison).passes if run.passes else []
+            comparison.crashes = comparison.crashes | run.crashes
+    evidence = so_far()
     if reference.checkpoint.quantized:
         notes.append("The checkpoint exists only quantized, so the reference holds its dequantized weights.")
-    evidence = _begin(recording, inputs, settings, reference.side)
-    evidence.comparisons = comparisons
-    if recording._later and judge(evidence).verdict != "different":
-        for run, comparison in zip(recording.go_on(), comparisons, strict=False):
-            comparison.crashes = comparison.crashes | run.crashes
-            if run.passes:
-                comparison.passes += (measurement := measured(run)).comparison.passes
-                measurement.decode_stock(comparison)
-        evidence = _begin(recording, inputs, settings, reference.side)
-        evidence.comparisons = comparisons
     notes += [reference.over] if reference.over else []
     evidence.notes = list(dict.fromkeys(recording.notes + notes))
     for technique in live_techniques():

@@ -118,15 +118,19 @@ class Measurement:
         ]
         return Errors.join([Scores(path).against(scores) for path, scores in zip(paths, exact, strict=True)])
 
-    def decode_stock(self, comparison: Comparison) -> None:
-        """Only where `identical` is still possible is the stock path's own decoding worth its time."""
-        forward, stop_ids = comparison.find(FORWARD.id), self.inputs.stop_ids
-        possible = forward.items == forward.stock_items if forward else self.settings.require == "identical"
-        own = self.comparison.compared
-        if comparison is not self.comparison:  # these are the added passes
-            possible = all(same_bits(each, stop_ids) and not each.own_plain for each in comparison.compared)
-            possible &= all(each.spec.bitwise_against == STOCK_PATH for each in comparison.compared)
-            own = [each for each in self.comparison.passes if each.spec.role == "compared"]
+    def decode_stock(self, earlier: Comparison | None = None) -> None:
+        """Only where `identical` is still possible is the stock path's own decoding worth its time.
+
+        For the added passes, that follows from the `earlier` ones.
+        """
+        comparison, forward = self.comparison, self.comparison.find(FORWARD.id)
+        if earlier is None:
+            possible = forward.items == forward.stock_items if forward else self.settings.require == "identical"
+            own = comparison.compared
+        else:
+            of_stock = all(each.spec.bitwise_against == STOCK_PATH and not each.own_plain for each in earlier.compared)
+            possible = of_stock and all(same_bits(each, self.inputs.stop_ids) for each in earlier.compared)
+            own = [each for each in comparison.passes if each.spec.role == "compared"]
         waiting = [
             pass_
             for pass_ in own

@@ -240,7 +240,11 @@ class _Recorder:
     def _note_crashes(self, run: Run, errors: dict[PassSpec, EngineError]) -> None:
         for spec, crash in errors.items():
             if run.asked == self.settings.dtype:
-                hint = "; if it is not meant for such requests, lower context or batch" if spec.added else ""
+                hint = (
+                    "; if it is not meant for such requests, lower context or batch, as in batch=6"
+                    if spec.added
+                    else ""
+                )
                 run.crashes[spec.name] = publishable(crash) + hint
             else:  # many kernels have no float32
                 what = "The forward pass" if spec.kind == "prefill" else "Decoding"

@@ -322,8 +322,10 @@ class Worker:
         """All in one batch."""
         assert self.runner.padded is not None
         spans = [each.span for each in scorings]
-        output = self.runner.padded([list(each.ids) for each in spans], [list(each.segments) for each in spans], pad)
-        for (span, path, *_), own in zip(scorings, output, strict=True):
+        padded = self.runner.padded
+        ids, segments = [list(each.ids) for each in spans], [list(each.segments) for each in spans]
+        (outputs,) = self.score([], False, [lambda _: padded(ids, segments, pad)])  # as a job, in case it is streamed
+        for (span, path, *_), own in zip(scorings, outputs, strict=True):
             logits = self._with_classes(own if self.inputs.task == "classifier" else own[: len(span.ids)])
             write_scores(path, [logits], len(logits), span, None, keep_logits=True)
 

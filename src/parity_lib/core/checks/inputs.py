@@ -4,6 +4,7 @@ import json
 
 from parity_lib.common.wording import count
 from parity_lib.core.checks.reading import Reading
+from parity_lib.core.evidence.inputs import AddedCase
 from parity_lib.core.evidence.parting import Parting, parting
 from parity_lib.core.evidence.records import Evidence
 from parity_lib.core.plugins import engine_named
@@ -12,7 +13,7 @@ from parity_lib.core.verdicts import Check, Verdict
 
 def check_inputs(evidence: Evidence) -> Check | None:
     """None where the candidate has no tokenizer to compare."""
-    mismatches, cases = evidence.mismatches, [*evidence.inputs.cases, *(c for c in evidence.inputs.added if c.source)]
+    mismatches, cases = evidence.mismatches, [*evidence.inputs.cases, *compared_chats(evidence)]
     if evidence.other_stop_ids and not mismatches:
         expected, found = evidence.other_stop_ids
         return _check("different", f"its checkpoint stops at the tokens {found}, and the reference's at {expected}")
@@ -38,6 +39,12 @@ def check_inputs(evidence: Evidence) -> Check | None:
             "; the candidate agrees with the checkpoint's tokenizer.json, so transformers may be the side at fault"
         )
     return _check("different", reason)
+
+
+def compared_chats(evidence: Evidence) -> list[AddedCase]:
+    """The added ones that the candidate's own template rendered."""
+    rendered = evidence.mismatches is not None and not evidence.departures.no_template
+    return [case for case in evidence.inputs.added if case.source and rendered]
 
 
 def renders_otherwise(evidence: Evidence) -> bool:

@@ -66,6 +66,8 @@ class Departures(BaseModel):
     """The template arguments that it had to be given, since by itself it takes other values."""
     rendered: list[str] = []
     """The cases whose ids differ because it makes another text of the chat."""
+    no_template: bool = False
+    """It has none, so the added chats were not compared."""
 
 
 class Inputs(Extensible):

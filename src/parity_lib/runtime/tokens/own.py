@@ -4,7 +4,7 @@ from contextlib import suppress
 from typing import Any
 
 from parity_lib.common.errors import ParityError
-from parity_lib.core.evidence.inputs import Departures, Inputs
+from parity_lib.core.evidence.inputs import AddedCase, Departures, Inputs
 from parity_lib.runtime.tokens.encoding import encode_case
 from parity_lib.workloads import Case, Workload
 
@@ -13,7 +13,7 @@ def compare_tokens(
     workload: Workload, inputs: Inputs, tokenizer: Any, seed: int
 ) -> tuple[dict[str, list[int]], Departures]:
     """Its ids for the cases where they are not the reference's, and how else it departs."""
-    differing, departures = {}, Departures()
+    differing, departures = dict[str, list[int]](), Departures(no_template=not tokenizer.chat_template)
 
     def mending(case: Case, right: list[list[int]]) -> dict[str, Any] | None:
         for defaults in choices:
@@ -25,9 +25,15 @@ def compare_tokens(
     # An engine may fill in an argument that the case leaves out. It is then told the template's own default.
     choices = [{name: value} for name, value in inputs.template_defaults.items()]
     choices += [inputs.template_defaults] if len(choices) > 1 else []
-    added = ((each.source, each) for each in inputs.added if each.source)
+    added = ((each.source, each) for each in inputs.added if each.source and not departures.no_template)
     for case, expected in (*zip(workload.cases_as_run, inputs.cases, strict=True), *added):
-        found, right = encode_case(case, tokenizer, inputs.task, seed), inputs.spellings(expected)
+        try:
+            found, right = encode_case(case, tokenizer, inputs.task, seed), inputs.spellings(expected)
+        except ParityError:
+            if not isinstance(expected, AddedCase):
+                raise
+            differing[case.id] = []  # its template refuses what the reference's takes
+            continue
         if found.ids in right:
             if found.segments != expected.segments:
                 departures.segments[case.id] = (expected.segments, found.segments)

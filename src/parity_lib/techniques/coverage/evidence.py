@@ -8,7 +8,7 @@ from parity_lib.core.slots import Slot
 from parity_lib.runtime.boundaries import Boundary
 
 LONG, CROSSING, SHORTEST = "long", "crossing", "shortest"
-LEDGER, ROW, ECHO, CHAT = "ledger", "row", "echo", "chat"
+LEDGER, ROW, ECHO, ESSAY, CHAT = "ledger", "row", "echo", "essay", "chat"
 """The kinds of added case."""
 JOINING = "joining"
 """The kind of request that is to enter a batch which is under way."""

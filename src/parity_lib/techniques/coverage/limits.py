@@ -3,15 +3,16 @@
 from collections.abc import Iterator
 
 from parity_lib.common.wording import count
-from parity_lib.core.evidence.inputs import Inputs
-from parity_lib.core.evidence.records import Comparison
+from parity_lib.core.checks.inputs import compared_chats
+from parity_lib.core.evidence.records import Comparison, Evidence
 from parity_lib.runtime.boundaries import Boundary
 from parity_lib.runtime.outputs import calls_of
-from parity_lib.techniques.coverage.evidence import LONG_ANSWERS, plan_of
+from parity_lib.techniques.coverage.evidence import LONG_ANSWERS, PLAN, plan_of
 from parity_lib.techniques.coverage.passes import batched_steps
 
 
-def reach(inputs: Inputs, comparison: Comparison) -> Iterator[str]:
+def reach(evidence: Evidence, comparison: Comparison) -> Iterator[str]:
+    inputs = evidence.inputs
     items = [item for pass_ in comparison.passes for item in pass_.items]
     prompts = [len(item.prompt(inputs)) for item in items]
     answers = [(prompt, len(item.tokens)) for prompt, item in zip(prompts, items, strict=True) if item.tokens]
@@ -25,7 +26,7 @@ def reach(inputs: Inputs, comparison: Comparison) -> Iterator[str]:
     widest, steps = max(item.row + 1 for item in items), ""
     if pass_ := comparison.find(LONG_ANSWERS.id):
         total = sum(map(batched_steps, calls_of(inputs, pass_.items, pass_.spec.batch)))
-        steps = f", and batches ran for over {total:,} steps" if total else ""
+        steps = f", and batches of two ran for {total:,} steps" if total else ""
     yield f"The widest batch had {widest:,} rows{steps}." if widest > 1 else "No batch was checked."
 
     def how_far(boundary: Boundary) -> str | None:
@@ -39,3 +40,7 @@ def reach(inputs: Inputs, comparison: Comparison) -> Iterator[str]:
         yield f"Crossed: {', '.join(crossed)}."
     if missed := [f"{name}{gap}" for name, gap in gaps.items() if gap is not None]:
         yield f"Not crossed: {', '.join(missed)}."
+    if PLAN.of(inputs) is None and inputs.task != "decision":
+        yield "The config's windows and switches of RoPE were not looked for."
+    if chats := compared_chats(evidence):
+        yield f"The chat templates were also compared on: {', '.join(each.id.removeprefix('chat/') for each in chats)}."

@@ -3,17 +3,13 @@
 from collections.abc import Iterator
 from itertools import cycle, islice
 
-from parity_lib.common.progress import track
 from parity_lib.core.evidence.inputs import Inputs
 from parity_lib.core.evidence.records import PassOutput, SequenceOutput
-from parity_lib.core.evidence.scores import Scores
 from parity_lib.core.generation import PER_ROW
 from parity_lib.core.settings import Settings
 from parity_lib.runtime.asking import BATCHES, STOP_IDS, Asking, Call
 from parity_lib.runtime.candidate import Candidate
-from parity_lib.runtime.outputs import output_of, scored_items, scores_path
 from parity_lib.runtime.passes import Pass
-from parity_lib.runtime.worker import Scoring
 from parity_lib.techniques.coverage.evidence import (
     CROSSING,
     JOINING,
@@ -22,13 +18,14 @@ from parity_lib.techniques.coverage.evidence import (
     LONG_ANSWERS,
     LONG_DECODING,
     LONG_FORWARD,
-    PADDED,
     ROW,
     SHORTEST,
     WIDE,
     plan_of,
 )
-from parity_lib.techniques.coverage.plan import STEPS
+from parity_lib.techniques.coverage.padding import padded_batches
+from parity_lib.techniques.coverage.plan import LONG_PROMPT, STEPS
+from parity_lib.techniques.coverage.room import endless, room_after, steady_length
 from parity_lib.techniques.coverage.settings import sampling_settings
 
 WIDE_STEPS, LEAVING_ROWS, LEAVING_STEPS = 8, 10, 12
@@ -37,7 +34,6 @@ LONG_ANSWER = 272
 BATCHED_STEPS, STRETCH = 470, 66
 """So many steps meet a fault that strikes one in 200, nine times in ten. After a long answer they come in stretches."""
 MOST_CALLS = 24
-PADDED_TOKENS = 512
 
 
 def beyond_the_workload() -> list[Pass]:
@@ -75,14 +71,21 @@ def _long_calls(asking: Asking) -> Iterator[Call]:
     inputs, plan = asking.inputs, plan_of(asking.inputs)
 
     def call(*cases: int) -> Call:
-        return [asking.request(case, max_tokens=STEPS, stop_ids=()) for case in cases]
+        return [asking.request(case, max_tokens=STEPS, stop_ids=endless(asking)) for case in cases]
 
     crossing, batches = inputs.added_of(CROSSING), BATCHES in asking.able and plan.batch != 1
     yield from (call(case) for case in crossing + scored_cases(inputs) if inputs.case(case).decode)
     # A batch keeps a window in another kind of cache. Past a switch of RoPE, one row would change the others'.
-    for case in crossing[:1] if batches else ():
-        if len(inputs.case(case).ids) + STEPS <= (inputs.rope_switch or plan.room):
-            yield call(inputs.added_of(ROW)[0], case)
+    windows = [
+        case
+        for case in crossing
+        if any(0 <= each.length - len(inputs.case(case).ids) < STEPS for each in plan.boundaries)
+    ]
+    lengths = {case: len(inputs.case(case).ids) for case in windows[:1] + inputs.added_of(LONG)}
+    for case in (case for case in lengths if batches and lengths[case] + STEPS <= steady_length(inputs)):
+        yield call(inputs.added_of(ROW)[0], case)
+        if lengths[case] >= LONG_PROMPT:  # it took several chunks
+            break
     if batches and len(shortest := inputs.added_of(SHORTEST)) > 1:
         yield call(*shortest[: plan.batch])
 
@@ -136,18 +139,18 @@ def long_answers() -> Pass:
     """One answer that outgrows a cache, and hundreds of steps in a batch."""
 
     def rows(inputs: Inputs, _: Settings) -> int:
-        return sum((LONG_ANSWER + 2 * BATCHED_STEPS) // case.stride for case in inputs.added if case.id == "ledger-0")
+        ledgers = [case for case in inputs.added if case.kind == LEDGER]
+        return sum((LONG_ANSWER + 2 * BATCHED_STEPS) // case.stride for case in ledgers[:1])
 
     return Pass(LONG_ANSWERS, calls=_long_answer_calls, rows=rows)
 
 
 def _long_answer_calls(asking: Asking) -> Iterator[Call]:
     inputs, plan = asking.inputs, plan_of(asking.inputs)
-    cases = inputs.added_of(LEDGER)
-    room = min(plan.room, inputs.rope_switch or plan.room) - max(len(inputs.case(case).ids) for case in cases)
+    cases, room = inputs.added_of(LEDGER), room_after(inputs, LEDGER)
 
     def call(kind: str, steps: int, *cases: int) -> Call:
-        return [asking.request(case, kind, max_tokens=min(steps, room), stop_ids=()) for case in cases]
+        return [asking.request(case, kind, max_tokens=min(steps, room), stop_ids=endless(asking)) for case in cases]
 
     for case in cases[:3] if room > 1 else ():  # an engine may keep to the model's own stop tokens
         yield call("alone", LONG_ANSWER, case)
@@ -164,36 +167,3 @@ def _long_answer_calls(asking: Asking) -> Iterator[Call]:
 def batched_steps(call: Call) -> int:
     """Those that at least two of its rows took together. The first token comes from the prefill."""
     return max(sorted(len(item.tokens) for item in call)[-2] - 1, 0) if len(call) > 1 else 0
-
-
-def padded_batches() -> Pass:
-    """For an encoder or a classifier: score the workload's cases again, padded to one length."""
-
-    def rows(inputs: Inputs, _: Settings) -> int:
-        return sum(len(inputs.positions(inputs.span(case))) for batch in _padded_cases(inputs) for case in batch)
-
-    return Pass(PADDED, run=_score_padded, rows=rows)
-
-
-def _padded_cases(inputs: Inputs) -> list[list[int]]:
-    """A wide batch of the shorter cases, and a narrow one in which a short case is mostly padding."""
-    plan = plan_of(inputs)
-    if inputs.task not in ("masked", "classifier") or plan.batch < 2 or plan.pad is None:
-        return []
-    cases = sorted(range(len(inputs.cases)), key=lambda case: len(inputs.cases[case].ids))
-    cases = [case for case in cases if len(inputs.cases[case].ids) <= PADDED_TOKENS] or cases[:1]
-    wide = list(islice(cycle(cases[: (len(cases) + 1) // 2]), plan.batch))
-    return [wide[1::2] + wide[::2], [*inputs.added_of(SHORTEST), cases[-1], cases[0]][: plan.batch]]
-
-
-def _score_padded(candidate: Candidate) -> PassOutput | None:
-    inputs, pad = candidate.inputs, plan_of(candidate.inputs).pad
-    if not candidate.loaded.pads or candidate.loaded.streamed or pad is None:
-        return None
-    items: list[SequenceOutput] = []
-    for batch in track(_padded_cases(inputs), f"{candidate.label}: {PADDED.name}"):
-        asked = [SequenceOutput(case=case, row=row, number=len(items) + row) for row, case in enumerate(batch)]
-        scorings = [Scoring(item.span(inputs), scores_path(candidate.folder, PADDED.id, item.key)) for item in asked]
-        candidate.worker.score_padded(scorings, pad)
-        items += scored_items(asked, [Scores(each.path) for each in scorings])
-    return output_of(PADDED, items, candidate.folder)

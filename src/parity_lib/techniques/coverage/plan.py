@@ -7,7 +7,6 @@ from typing import Any
 
 from parity_lib.common.errors import ParityError
 from parity_lib.core.evidence.inputs import AddedCase, Inputs
-from parity_lib.core.passes import BATCH
 from parity_lib.runtime.boundaries import Boundary, boundaries_of
 from parity_lib.runtime.checkpoint import Checkpoint
 from parity_lib.runtime.runner import Runner
@@ -15,15 +14,16 @@ from parity_lib.runtime.tokens import chats
 from parity_lib.runtime.tokens.encoding import encode_case, load_tokenizer, longest_sequence, pieces
 from parity_lib.techniques.coverage import texts
 from parity_lib.techniques.coverage.chats import add_chats
-from parity_lib.techniques.coverage.evidence import CHAT, CROSSING, ECHO, LEDGER, LONG, PLAN, ROW, SHORTEST, Plan
+from parity_lib.techniques.coverage.evidence import CHAT, CROSSING, ECHO, ESSAY, LEDGER, LONG, PLAN, ROW, SHORTEST, Plan
 from parity_lib.workloads import Case, Workload
 
 LONG_PROMPT, FURTHEST, WIDEST = 2100, 8192, 36
 """By default: a prompt past a prefill chunk of 2,048, the last boundary that is crossed, and a batch past 32."""
 PAST, BEFORE, STEPS = 48, 6, 16
 """In tokens: the least that a prompt goes past a boundary, where one stops short of it, and what each decodes."""
+GROWTH = (512, 1024)
 ROW_LENGTHS = (9, 4, 17, 6, 33, 5, 12, 3, 7, 20, 8, 10)
-LEDGERS, LEDGER_TOKENS, ECHO_TOKENS = 8, 24, 12
+LEDGERS, LEDGER_TOKENS, ECHO_TOKENS, ESSAY_TOKENS = 8, 24, 12, 200
 SPACING = 29
 """Between the scored positions of a long case, away from its boundaries. A prime meets every place in a tile."""
 KEPT_LOGITS, LONG_ANSWER_ROWS = 2**25, 1500
@@ -65,7 +65,8 @@ class _Planner:
             raise ParityError(f'"context" is {wishes.context:,}, beyond the model\'s context of {context:,}; lower it')
         self.causal = inputs.task == "causal"
         self.steps = STEPS if self.causal else 0
-        self.room = min(context, (wishes.context or context) + self.steps)
+        # Some encoders have two positions that no token can use, and their tokenizers may not say so.
+        self.room = min(context - 2 * (not self.causal), (wishes.context or context) + self.steps)
 
     def add_lengths(self, boundaries: list[Boundary]) -> None:
         wishes, longest = self.wishes, self.room - self.steps
@@ -84,7 +85,11 @@ class _Planner:
             case = self._add(f"long-{length}", LONG, self._ledger(length))
             case.decode = self.causal and all(each.decodes or length + STEPS <= each.length for each in within)
             case.rows = _rows(len(case.ids), within) if self.inputs.task != "classifier" else []
-        for length in sorted({each.length for each in within if each.decodes and self.causal}):
+        edges = {each.length for each in within if each.decodes}
+        steady = min([longest, *(each.length - STEPS for each in within if each.rescales)])
+        if not wishes.quick:  # a cache that doubles, or that grows by blocks, does so at a power of two
+            edges |= set([each for each in GROWTH if each < steady][-1:])
+        for length in sorted(edges) if self.causal else ():
             if length > BEFORE and not self._crossed(length):
                 self._add(f"crossing-{length}", CROSSING, self._ledger(length - BEFORE))
         if not wishes.quick:
@@ -100,8 +105,7 @@ class _Planner:
 
     def add_prompts(self, batch: int) -> None:
         wishes = self.wishes
-        crossings = len(self.inputs.added_of(CROSSING))
-        rows = max(batch, min(crossings, 1) if wishes.quick else 2 * BATCH.batch)
+        rows = max(batch, bool(self.inputs.added) if wishes.quick else len(ROW_LENGTHS))
         for row, text in enumerate(texts.openings(wishes.seed, rows)):
             length = min(ROW_LENGTHS[row % len(ROW_LENGTHS)] + row // len(ROW_LENGTHS), self.room // 2)
             self._add(f"row-{row}", ROW, self._cut(text, "", length + self._overhead))
@@ -111,6 +115,9 @@ class _Planner:
                 ECHO,
                 self._cut(word * ECHO_TOKENS, "", min(ECHO_TOKENS, self.room // 2) + self._overhead),
             )
+        if not wishes.quick:
+            text = " ".join(texts.openings(wishes.seed + 1, 6))
+            self._add("essay", ESSAY, self._cut(text, "", min(ESSAY_TOKENS, self.room // 2) + self._overhead))
         stride = math.ceil(LONG_ANSWER_ROWS * self.inputs.vocab_size / KEPT_LOGITS) | 1
         for row in range(0 if wishes.quick else LEDGERS):
             text = texts.ledger(f"{wishes.seed} answer {row}", 4 * LEDGER_TOKENS)[0]

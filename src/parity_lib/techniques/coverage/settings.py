@@ -1,23 +1,26 @@
 """A small sample under each of several sampling settings. Each is set so far from neutral that ignoring it shows."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
-from itertools import count, cycle
+from itertools import chain, count, cycle, islice, repeat
 from typing import Any
 
-from parity_lib.common.errors import EngineError, EngineLostError
 from parity_lib.core.evidence.inputs import Inputs
 from parity_lib.core.evidence.records import PassOutput, SequenceOutput
-from parity_lib.core.generation import PENALTIES, PER_ROW
-from parity_lib.core.passes import BATCH
+from parity_lib.core.generation import PENALTIES, PER_ROW, Sampling
 from parity_lib.core.settings import Settings
 from parity_lib.runtime.asking import BATCHES, KNOWN_ORDER, KNOWN_PENALTIES, Asking, Call
 from parity_lib.runtime.candidate import Candidate
 from parity_lib.runtime.passes import Pass
-from parity_lib.techniques.coverage.evidence import ECHO, ROW, plan_of
+from parity_lib.runtime.runner import Runner
+from parity_lib.techniques.coverage.evidence import ECHO, ESSAY, ROW, plan_of
+from parity_lib.techniques.coverage.room import endless, room_after, unlikely_stop
 from parity_lib.techniques.sampling.evidence import SETTINGS, in_words
 
-TOKENS, ROW_TOKENS, MOST_TRIES = 48, 20, 4
+TOKENS, ROW_TOKENS, LATE_ROW_TOKENS, MOST_TRIES = 48, 20, 4, 4
+LOOP_TOKENS = 96
+"""Past 64, which is all that some penalties count."""
 Setting = dict[str, Any]
 HOT: Setting = {"temperature": 1.6}
 FILTERS: list[Setting] = [
@@ -39,77 +42,83 @@ def sampling_settings() -> Pass:
     """Sample a few tokens under each filter and penalty that the candidate has, alone and in a batch."""
 
     def rows(inputs: Inputs, _: Settings) -> int:
-        return 0 if plan_of(inputs).quick or inputs.task != "causal" else 14 * TOKENS
+        return 0 if plan_of(inputs).quick or inputs.task != "causal" else 24 * TOKENS
 
     return Pass(SETTINGS, run=_run, calls=_calls, rows=rows)
 
 
 def _run(candidate: Candidate) -> PassOutput | None:
-    if candidate.decodes and candidate.loaded.presumed_order and not _samples(candidate):
-        candidate.notes.append(GREEDY_ONLY)
-        return None
-    return candidate.make_calls(SETTINGS, _calls)
+    loaded, inputs = candidate.loaded, candidate.inputs
+    if candidate.decodes and loaded.presumed_order:
+        prompt = inputs.case(inputs.added_of(ROW)[0]).ids
+        short = replace(candidate.greedy, max_tokens=min(8, room_after(inputs, ROW)), stop_ids=unlikely_stop(inputs))
+        if not candidate.worker.apply(_samples, prompt, short):
+            candidate.notes.append(GREEDY_ONLY)
+            return None
+    output = candidate.make_calls(SETTINGS, _calls)
+    if output and candidate.request.engine.kind == "function" and not loaded.features:
+        output.trace = None  # what it shows may come from after its filters
+        for item in output.items:
+            item.digest = item.logprobs = None
+    return output
 
 
-def _samples(candidate: Candidate) -> bool:
-    """Code that says nothing of its sampler may have none."""
-    asked, path = [SequenceOutput(case=candidate.inputs.added_of(ROW)[0])], [candidate.folder / "trial.safetensors"]
-    greedy = replace(candidate.greedy, max_tokens=min(8, plan_of(candidate.inputs).room // 2), stop_ids=())
-    try:
-        tried = (greedy, *(replace(greedy, temperature=2.0, seed=seed) for seed in range(3)))
-        return len({tuple(candidate.worker.generate(asked, each, path)[0].tokens) for each in tried}) > 1
-    except EngineLostError:
-        raise
-    except EngineError:
-        return False
+def _samples(runner: Runner, prompt: list[int], greedy: Sampling) -> bool:
+    """Code that says nothing of its sampler may have none, and then ignores a temperature or refuses it."""
+    assert runner.generate is not None
+    tried = (greedy, *(replace(greedy, temperature=2.0, seed=seed) for seed in range(3)))
+    with suppress(NotImplementedError, AssertionError, ValueError):
+        return len({tuple(map(int, next(iter(runner.generate([prompt], each))).tokens)) for each in tried}) > 1
+    return False
 
 
 def _calls(asking: Asking) -> Iterator[Call]:
-    inputs, able, plan = asking.inputs, asking.able, plan_of(asking.inputs)
+    inputs, able, widest = asking.inputs, asking.able, plan_of(asking.inputs).batch
     cases, seeds = cycle(inputs.added_of(ROW)), count(1000 * (2 * asking.greedy.seed + asking.rerun) + 1)
-    room = min(plan.room, inputs.rope_switch or plan.room) - max(
-        len(inputs.case(case).ids) for case in inputs.added_of(ROW)
-    )
 
     def request(setting: Setting, tokens: int, seed: int) -> SequenceOutput:
-        item = asking.request(next(cases), max_tokens=max(min(tokens, room), 1), seed=seed, **setting)
-        return item.model_copy(update={"request": in_words(item.sampling or asking.greedy)})
+        return _named(asking, next(cases), max_tokens=min(tokens, room_after(inputs, ROW)), seed=seed, **setting)
 
     def only_able(setting: Setting) -> Setting:
         return {name: value for name, value in setting.items() if name in ("temperature", *able)}
 
+    filters = [each for each in FILTERS if each == only_able(each)]
     penalties = [{name: STRONG[name]} for name in PENALTIES if name in able]
-    settings = [each for each in FILTERS if each == only_able(each)] + penalties
-    settings += [only_able(IN_ORDER)] if KNOWN_ORDER in able else []
-    settings += [only_able(STRONG | {"temperature": 1.0, "top_k": 4})] if penalties and KNOWN_PENALTIES in able else []
-    for setting in settings:
+    together = [only_able(IN_ORDER)] if KNOWN_ORDER in able else []
+    together += [only_able(STRONG | {"temperature": 1.0, "top_k": 4})] if penalties and KNOWN_PENALTIES in able else []
+    for setting in filters + penalties + together:
         left = TOKENS
         for _ in range(MOST_TRIES):  # an answer may end early
             yield [request(setting, left, next(seeds))]
             if (left := left - sum(len(item.targets) for item in asking.last)) < TOKENS // 4:
                 break
-    if "frequency_penalty" in able and room > 3 * ROW_TOKENS:
-        yield from _out_of_a_loop(asking, min(TOKENS, room - ROW_TOKENS))
-    if BATCHES not in able or (rows := min(plan.batch, BATCH.batch)) < 2:
+    for case in inputs.added_of(ESSAY) if {"repetition_penalty", KNOWN_PENALTIES} <= able else ():
+        yield [_named(asking, case, max_tokens=min(ROW_TOKENS, room_after(inputs, ESSAY)), **penalties[0])]
+    if "frequency_penalty" in able and room_after(inputs, ROW) > ROW_TOKENS + LOOP_TOKENS:
+        yield from _out_of_a_loop(asking)
+    if BATCHES not in able or widest < 2:
         return
-    narrow = only_able(HOT | {"top_k": 2}) if "top_k" in able else only_able(FILTERS[0])
-    for setting in (narrow, *penalties[-1:]):
+    for setting in filters + penalties:
         seed = next(seeds)
-        yield [request(setting, ROW_TOKENS, seed) for _ in range(min(rows, 3))]
+        yield [request(setting, ROW_TOKENS, seed) for _ in range(2)]
     if PER_ROW in able:  # neighbours differ, so that settings which slip by a row when one leaves do too
-        mixed: list[Setting] = [only_able(IN_ORDER if KNOWN_ORDER in able else FILTERS[1]), {}, narrow, *penalties, {}]
-        yield [request(each, ROW_TOKENS // 2 + 3 * row, next(seeds)) for row, each in enumerate(mixed[: plan.batch])]
+        mixed = [each for setting in (*together[:1], *filters[::-1], *penalties) for each in (setting, {})]
+        lengths = chain(range(TOKENS // 4, TOKENS // 4 + len(mixed)), repeat(LATE_ROW_TOKENS))
+        yield [request(*each, next(seeds)) for each in islice(zip(cycle(mixed), lengths), widest)]
 
 
-def _out_of_a_loop(asking: Asking, tokens: int) -> Iterator[Call]:
+def _named(asking: Asking, case: int, **setting: Any) -> SequenceOutput:
+    """A request whose kind is its settings."""
+    return asking.request(case, in_words(replace(asking.greedy, **setting)), **setting)
+
+
+def _out_of_a_loop(asking: Asking) -> Iterator[Call]:
     """A frequency penalty shows how it counts where an answer repeats itself, also within one block of drafts."""
     answers = []
     for case in asking.inputs.added_of(ECHO) + asking.inputs.added_of(ROW)[:2]:
-        yield [asking.request(case, in_words(asking.greedy), max_tokens=ROW_TOKENS, stop_ids=())]
+        yield [_named(asking, case, max_tokens=ROW_TOKENS)]
         answers += [item for item in asking.last if len(item.tokens) == ROW_TOKENS]
     for loop in sorted(answers, key=lambda item: len(set(item.tokens[ROW_TOKENS // 2 :])))[:1]:
-        for penalty, length in ((SLIGHT, tokens), (STRONG["frequency_penalty"], tokens // 2)):
-            item = asking.request(loop.case, max_tokens=length, frequency_penalty=penalty, stop_ids=())
-            yield [
-                item.model_copy(update={"lead": loop.tokens[:-1], "request": in_words(item.sampling or asking.greedy)})
-            ]
+        for penalty, tokens in ((SLIGHT, LOOP_TOKENS), (STRONG["frequency_penalty"], ROW_TOKENS)):
+            item = _named(asking, loop.case, max_tokens=tokens, frequency_penalty=penalty, stop_ids=endless(asking))
+            yield [item.model_copy(update={"lead": loop.tokens[:-1]})]

@@ -8,11 +8,13 @@ from parity_lib.core.plugins import parse_engine
 from parity_lib.core.settings import Settings
 from parity_lib.runtime.checkpoint import TORCH
 from parity_lib.runtime.host import open_worker
+from parity_lib.runtime.measurement import Measurement
 from parity_lib.runtime.passes import Pass
 from parity_lib.runtime.sides import checkpoint_of
 from parity_lib.runtime.technique import LiveTechnique
 from parity_lib.techniques.coverage.evidence import LONG_ANSWERS, LONG_DECODING, LONG_FORWARD, PADDED, PLAN, WIDE
 from parity_lib.techniques.coverage.limits import reach
+from parity_lib.techniques.coverage.padding import allow_for_stock_padding
 from parity_lib.techniques.coverage.parameters import CoverageParameters
 from parity_lib.techniques.coverage.passes import beyond_the_workload
 from parity_lib.techniques.coverage.plan import Wishes, with_added_cases
@@ -43,9 +45,13 @@ class Coverage(LiveTechnique):
     def last_passes(self, settings: Settings) -> list[Pass]:
         return beyond_the_workload()
 
+    def measure(self, measurement: Measurement) -> None:
+        if pass_ := measurement.comparison.find(PADDED.id):
+            allow_for_stock_padding(measurement, pass_)
+
     def limits(self, judging: Judging) -> Iterator[str]:
         if judging.analyses[0].comparison.passes and not judging.evidence.imported:
-            yield from reach(judging.evidence.inputs, judging.analyses[0].comparison)
+            yield from reach(judging.evidence, judging.analyses[0].comparison)
 
     def postscript(self, judging: Judging) -> str | None:
         plan = PLAN.of(judging.evidence.inputs)

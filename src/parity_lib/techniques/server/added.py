@@ -9,7 +9,7 @@ from parity_lib.common.privacy import publishable
 from parity_lib.common.progress import track
 from parity_lib.core.evidence.inputs import AddedCase
 from parity_lib.core.evidence.records import PassOutput, SequenceOutput
-from parity_lib.core.generation import NEUTRAL, PER_ROW, Sampling
+from parity_lib.core.generation import PENALTIES, PER_ROW, Sampling
 from parity_lib.runtime.asking import BATCHES, KNOWN_ORDER, KNOWN_PENALTIES, Asking, Call
 from parity_lib.runtime.outputs import greedy
 from parity_lib.runtime.passes import Pass
@@ -24,7 +24,7 @@ from parity_lib.techniques.server.probes import probe_chats
 from parity_lib.techniques.server.streams import Streams
 from parity_lib.techniques.server.tokenization import as_sent
 
-TRIALS: dict[str, Any] = {"top_k": 2, "top_p": 0.5, "min_p": 0.5} | dict.fromkeys(list(NEUTRAL)[3:], 1.5)
+TRIALS: dict[str, Any] = {"top_k": 2, "top_p": 0.5, "min_p": 0.5} | dict.fromkeys(PENALTIES, 1.5)
 TURNS = 8
 UNREADABLE = "Some samples could not be judged: its replies do not say which tokens were drawn."
 
@@ -72,10 +72,9 @@ class AddedPasses:
                 self.steps.notes.append(UNREADABLE)
                 return []
             except RefusedError as error:
-                longest = max(len(item.prompt(self.inputs)) for item in call)
-                if isinstance(error, FailedError) or longest <= max(sent.sent for sent in self.caller.exchanges):
+                if isinstance(error, FailedError):
                     raise
-                self.steps.notes.append(f"It refused a prompt of {longest:,} tokens ({publishable(error)}).")
+                self.steps.notes.append(f"It refused some requests for {each.spec.name} ({publishable(error)}).")
                 return []
             answers.extend(found)
             return [item for item, _ in found]

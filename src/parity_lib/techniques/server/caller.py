@@ -159,7 +159,7 @@ class Caller:
         elif item.ending == "silent" and reply.cut:
             item.ending = "complete"
         elif item.ending == "silent" and self.words.ends & set(item.tokens[-1:]):
-            self.other_stops |= set(item.tokens[-1:]) - set(self.inputs.stop_ids)
+            self.other_stops.add(item.tokens[-1])
             item.ending = "complete"
         return item
 
