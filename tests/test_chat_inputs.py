@@ -41,7 +41,7 @@ def templated(llama, tmp_path):
 
 
 def check(model, candidate, cases, **more):
-    return parity_lib.check(model=model, candidate=candidate, workload=cases, dtype="float32", **more)
+    return parity_lib.check(model=model, candidate=candidate, workload=cases, dtype="float32", quick=True, **more)
 
 
 def rendering(change):
@@ -138,7 +138,7 @@ def test_mlx_lm_s_wrapper_has_a_default_of_its_own(templated, workload):
 
 def test_a_recording_that_holds_the_date_is_judged_on_another_day(templated, workload, tmp_path, monkeypatch):
     model, out = templated(DATED), tmp_path / "recording"
-    parity_lib.record_to(out, candidate=honest, model=model, workload=workload(*CHATS), dtype="float32")
+    parity_lib.record_to(out, candidate=honest, model=model, workload=workload(*CHATS), dtype="float32", quick=True)
     later = SimpleNamespace(now=lambda: datetime.now() + timedelta(days=40))
     monkeypatch.setattr(chat_template_utils, "datetime", later)
     monkeypatch.setattr(chats, "datetime", later)

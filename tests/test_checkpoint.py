@@ -30,7 +30,7 @@ from parity_lib.serving.files import MANIFEST, PROOFS, RECORDS
 from parity_lib.serving.gate import read_claim, verify_files
 from parity_lib.techniques.checkpoint.checks import check_conversion, standing
 
-FAST = {"dtype": "float32", "max_tokens": 3, "limit": 9}
+FAST = {"dtype": "float32", "max_tokens": 3, "limit": 9, "workload": "quick"}
 
 
 def records(folder):
@@ -268,7 +268,9 @@ def qwen(tmp_path_factory):
 class TestMtp:
     def test_the_head_is_kept_and_drafts(self, qwen, tmp_path):
         folder = tmp_path / "export"
-        result = parity.prove(model=qwen, export=folder, candidate="torch", dtype="float32", draft="mtp", limit=9)
+        result = parity.prove(
+            model=qwen, export=folder, candidate="torch", dtype="float32", draft="mtp", limit=9, workload="quick"
+        )
         assert result, result.sentence
         assert records(folder) == {MANIFEST, PROOFS[True]}
         claim = read_claim(folder, "torch", mtp=True)

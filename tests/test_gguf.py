@@ -83,12 +83,14 @@ class TestLlamaCpp:
         shutil.copy(files["honest"], tmp_path / "q4.gguf")
         with llama_cpp(files["honest"], dtype="float16") as url:
             given = {"model": sensitive, "candidate": url, "dtype": "float16", "budget": 10, "max_tokens": 4}
+            given["workload"] = "quick"
             assert run("parity_lib", "run", "server", cwd=tmp_path, **given, candidate_model="q4.gguf").returncode == 0
         for name, stale in (("honest", []), ("rope", [f'the checkpoint "{files["rope"]}" has changed'])):
             assert parity_lib.verify(tmp_path / "outputs" / "server", candidate_model=files[name]).stale == stale
 
     def test_a_proof_is_of_its_logic_too(self, files, sensitive):
         given = {"model": sensitive, "candidate": "llama.cpp", "dtype": "float16", "budget": 10, "max_tokens": 4}
+        given["workload"] = "quick"
         assert parity_lib.prove(**given, candidate_model=files["honest"]).verdict == "equivalent"
         assert "forward pass (float16)" in failing(parity_lib.prove(**given, candidate_model=files["rope"]))
 

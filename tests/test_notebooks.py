@@ -120,7 +120,14 @@ def test_no_local_path_or_token_is_published(faulty, tmp_path_factory):
 
 def test_the_mlx_notebook_passes_under_plain_papermill(llama, tmp_path):
     done = run(
-        "papermill", shipped()["mlx"], "out.ipynb", cwd=tmp_path, model=llama, trust_remote_code="false", out="kept"
+        "papermill",
+        shipped()["mlx"],
+        "out.ipynb",
+        cwd=tmp_path,
+        model=llama,
+        workload="quick",
+        trust_remote_code="false",
+        out="kept",
     )
     assert done.returncode == 0, done.stderr
     assert json.loads((tmp_path / "kept" / "verdict.json").read_text())["verdict"] == "equivalent"

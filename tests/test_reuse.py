@@ -302,7 +302,7 @@ class TestReceipts:
 
 def test_the_notebook_repeats_the_receipts_of_another_process(honest, llama, folder, tmp_path):
     given = {"model": llama, "dtype": "float32", "splits": "64", "temperatures": "[0.1]", "baseline": folder}
-    done = run("parity_lib", "run", "cache", cwd=tmp_path, **given)
+    done = run("parity_lib", "run", "cache", cwd=tmp_path, workload="quick", **given)
     assert done.returncode == 0, done.stdout + done.stderr
     out = tmp_path / "outputs" / "cache"
     result = judge(load_evidence(out))

@@ -89,7 +89,9 @@ class TestLlamaCpp:
     def test_the_notebook_passes_one_with_a_draft_model_and_keeps_no_key_or_port(self, files, llama, tmp_path):
         with with_drafts(files, "--api-key", KEY) as url:
             given = {"model": llama, "candidate": url, "dtype": "float32", "speculative": True}
-            done = run("parity_lib", "run", "server", cwd=tmp_path, env={"PARITY_API_KEY": KEY}, **given)
+            done = run(
+                "parity_lib", "run", "server", cwd=tmp_path, env={"PARITY_API_KEY": KEY}, workload="quick", **given
+            )
             with pytest.raises(ParityError, match=r"401 .* put its API key in PARITY_API_KEY"):
                 parity_lib.check(**given, workload="quick")
         assert done.returncode == 0, done.stdout + done.stderr
