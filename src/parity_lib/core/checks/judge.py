@@ -94,7 +94,7 @@ def _compare(evidence: Evidence, techniques: list[Technique]) -> Result:
         all_notes(judging, techniques),
         analyses,
         [cause for technique in techniques for cause in technique.causes(judging)],
-        [limit for technique in techniques for limit in technique.limits(judging) if analyses],
+        [limit for technique in techniques if analyses for limit in technique.limits(judging)],
     )
 
 

@@ -29,9 +29,13 @@ class SamplingParameters(Settings):
         return self.temperature > 0 or any(getattr(self, name) != value for name, value in PENALTIES.items())
 
     def filtered(self, sampling: Sampling, vocab_size: int) -> Sampling:
-        """With these settings. A `top_k` that keeps the whole vocabulary is none."""
-        sampling = replace(sampling, **{name: getattr(self, name) for name in ("temperature", *NEUTRAL)})
-        return replace(sampling, top_k=self.top_k if self.top_k < vocab_size else 0)
+        """With `top_k` and `top_p`. A `top_k` that keeps the whole vocabulary is none."""
+        return replace(sampling, top_k=self.top_k if self.top_k < vocab_size else 0, top_p=self.top_p)
+
+    def applied(self, sampling: Sampling, vocab_size: int) -> Sampling:
+        """With all of these settings."""
+        given = {name: getattr(self, name) for name in ("temperature", *NEUTRAL)}
+        return self.filtered(replace(sampling, **given), vocab_size)
 
 
 class SamplingThresholds(Thresholds):

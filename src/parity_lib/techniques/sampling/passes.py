@@ -102,7 +102,7 @@ def _sample(candidate: Candidate) -> PassOutput | None:
     if not (given.sampled and candidate.decodes):
         return None
     sampling = replace(
-        given.filtered(candidate.greedy, inputs.vocab_size),
+        given.applied(candidate.greedy, inputs.vocab_size),
         max_tokens=max(case.max_tokens or given.max_tokens for case in inputs.cases),
         seed=len(PRECISIONS) * given.seed + PRECISIONS.index(asked),
     )

@@ -200,7 +200,7 @@ class Passes:
         if not (settings.sampled and prompts):
             return None
         sampling = replace(
-            settings.filtered(greedy(inputs, settings.max_tokens, settings.seed), inputs.vocab_size),
+            settings.applied(greedy(inputs, settings.max_tokens, settings.seed), inputs.vocab_size),
             order=settings.sampler_order or self.caller.server.order,
         )
         work = partial(
