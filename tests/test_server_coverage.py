@@ -13,6 +13,7 @@ from test_servers import llama_cpp
 
 import parity_lib
 from parity_lib.common.processes import claim_port, running
+from parity_lib.core.verdicts import is_pass
 from parity_lib.passes import beyond_the_workload, chats_and_streams, decode, warm_requests
 from parity_lib.serving.runtimes import is_ready
 from parity_lib.serving.variables import NO_TELEMETRY
@@ -76,7 +77,7 @@ class TestLlamaCpp:
     def test_a_context_that_is_shorter_than_the_model_s_is_filled_and_stated(self, gguf, judge):
         with llama_cpp(gguf, "--ctx-size", "512") as url:
             result = judge(url, "long-decoding")
-        assert result and "The longest prompt had 495 tokens" in result.limits[0]
+        assert result and "The longest prompt had 506 tokens" in result.limits[0]
 
     def test_a_cut_of_prompts_longer_than_the_workload_s(self, honest, judge):
         def cut(path, body):
@@ -142,7 +143,8 @@ class TestLlamaCpp:
             assert '"chat/tools"' in reason(judge(url, "wide", model=llama_copy), "other texts and chats")
 
 
-def test_mlx_lm_server(llama, judge):
+def test_mlx_lm_server_passes_all_but_stop_strings(llama, judge):
+    """It ends an answer only where the stop string's own tokens come, and takes the string out wherever its text does."""
     port = claim_port("127.0.0.1")
     command = [sys.executable, "-m", "mlx_lm.server", "--model", llama, "--host", "127.0.0.1", "--port", str(port)]
     with running(command, env=os.environ | NO_TELEMETRY, cwd="/") as process:
@@ -150,5 +152,5 @@ def test_mlx_lm_server(llama, judge):
             assert process.poll() is None
             time.sleep(0.1)
         result = judge(url, request_timeout=60)
-    print(*result.checks, *result.limits, *result.notes, result.evidence.server.streams, sep="\n")
-    assert result.verdict == "equivalent"
+    assert {check.name for check in result.checks if not is_pass(check.verdict)} <= {"stop strings"}
+    assert {"streams", "sampling settings (float32)", "long answers (float32)"} <= set(verdicts(result))

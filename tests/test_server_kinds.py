@@ -8,7 +8,7 @@ import relays
 from conftest import failing, noted, reason, verdicts
 from test_servers import PASSES, files, honest, judge  # noqa: F401
 
-from parity_lib import ParityError, Sampling
+from parity_lib import Sampling
 from parity_lib.techniques.server.client import Client
 from parity_lib.techniques.server.detection import connect
 from parity_lib.techniques.server.dialects import Ask
@@ -62,9 +62,10 @@ class TestOllama:
             resumed += reply.cut and len(raw(kept + 1, seed).steps) == kept < len(raw(12, seed).steps)
         assert resumed
 
-    def test_its_v1_alone_is_refused(self, url, judge):
-        with relays.relay(url) as gateway, pytest.raises(ParityError, match="this is Ollama"):
-            judge(gateway, served_model="honest")
+    def test_its_v1_alone_is_a_server_of_chats(self, url, judge):
+        with relays.relay(url) as gateway:
+            result = judge(gateway, served_model="honest", dtype="float16", max_tokens=2, limit=2)
+        assert noted(result, "takes only chats") and "cold requests (float16)" in verdicts(result)
 
 
 @ggufs.needs_llama_cpp

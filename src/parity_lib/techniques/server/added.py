@@ -61,7 +61,7 @@ class AddedPasses:
         asking, answers = Asking(self.inputs, self.greedy, self._able(samples)), Answers()
 
         def answer(call: Call) -> Call:
-            if not (call := list(filter(None, map(self._fitted, call)))):
+            if not (call := list(filter(None, (self._fitted(item, len(call)) for item in call)))):
                 return []
             try:
                 if samples:
@@ -87,10 +87,11 @@ class AddedPasses:
             ANY_PROMPT_COUNT.put(output, True) if samples and KNOWN_PENALTIES not in asking.able else output
         )
 
-    def _fitted(self, item: SequenceOutput) -> SequenceOutput | None:
+    def _fitted(self, item: SequenceOutput, rows: int) -> SequenceOutput | None:
         """Within the server's context, where that is known. None if it cannot be sent."""
         assert item.sampling is not None
         case, context = self.inputs.case(item.case), self.caller.probe.context or plan_of(self.inputs).room + 1
+        context //= min(rows, self.caller.probe.slots or 2)  # the requests of a batch may share it
         if case.kind == LONG and len(case.ids) + item.sampling.max_tokens >= context:
             item = item.model_copy(update={"kept": context - item.sampling.max_tokens - 1})
         assert item.sampling is not None

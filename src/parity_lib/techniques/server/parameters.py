@@ -39,9 +39,7 @@ class ServerParameters(CacheParameters):
     @model_validator(mode="before")
     @classmethod
     def _fit_for_a_server(cls, given: dict[str, Any]) -> dict[str, Any]:
-        """The server notebook has no default for `candidate` or `dtype`, and passes None."""
-        if given.get("candidate", "") is None:
-            raise ValueError('"candidate" is not set; give the URL of a running server, as in -p candidate URL')
+        """The server notebook has no default for `dtype`, and passes None."""
         if is_url(reference := given.get("reference")):
             raise ValueError('"reference" cannot be a server: the floor is measured on the reference\'s own code')
         if not is_url(given.get("candidate")):

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Literal
 
 from parity_lib.core.generation import Sampling
 from parity_lib.techniques.coverage.texts import openings
@@ -123,10 +123,11 @@ def _stop_fault(whole: str, stop: str, found: str) -> str | None:
     return "cut" if text != expected and (text.startswith(expected) or expected.startswith(text)) else None
 
 
-def _stream_fault(whole: str, streamed: str) -> Any:
+def _stream_fault(whole: str, streamed: str) -> Literal["split", "differs"] | None:
     """Servers differ in what they make of bytes that are no character, and of spaces at the ends."""
-    whole, streamed = (text.strip().rstrip(BROKEN) for text in (whole, streamed))
-    same = whole.replace(BROKEN, "").strip() == streamed.replace(BROKEN, "").strip()
-    if streamed.count(BROKEN) > whole.count(BROKEN) and not (same and BROKEN in whole):
-        return "split"
-    return None if same else "differs"
+    intact, kept = (text.replace(BROKEN, "").strip() for text in (whole, streamed))
+    if intact == kept:
+        return "split" if BROKEN in streamed.strip().rstrip(BROKEN) and BROKEN not in whole else None
+    return (
+        "split" if BROKEN in streamed and any(not each.isascii() and each not in kept for each in intact) else "differs"
+    )
