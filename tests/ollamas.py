@@ -28,7 +28,12 @@ def ollama(home, files):
             assert process.poll() is None
             time.sleep(0.05)
         for name, (path, template) in files.items():
-            lines = [f"FROM {path}", "PARAMETER num_thread 1", f'TEMPLATE """{template}"""' if template else ""]
+            lines = [
+                f"FROM {path}",
+                "PARAMETER num_thread 1",
+                "PARAMETER repeat_penalty 1",
+                f'TEMPLATE """{template}"""' if template else "",
+            ]
             (home / "Modelfile").write_text("\n".join(lines))
             subprocess.run(["ollama", "create", name], check=True, capture_output=True, **options)
         yield f"http://{host}"

@@ -144,7 +144,7 @@ class TestLlamaCpp:
 
 
 def test_mlx_lm_server_passes_all_but_stop_strings(llama, judge):
-    """It ends an answer only where the stop string's own tokens come, and takes the string out wherever its text does."""
+    """It stops only where the stop string's own tokens come, though it takes the string out wherever it occurs."""
     port = claim_port("127.0.0.1")
     command = [sys.executable, "-m", "mlx_lm.server", "--model", llama, "--host", "127.0.0.1", "--port", str(port)]
     with running(command, env=os.environ | NO_TELEMETRY, cwd="/") as process:

@@ -9,6 +9,8 @@ from conftest import failing, noted, reason, verdicts
 from test_servers import PASSES, files, honest, judge  # noqa: F401
 
 from parity_lib import Sampling
+from parity_lib.passes import decode, warm_requests
+from parity_lib.techniques.coverage.settings import sampling_settings
 from parity_lib.techniques.server.client import Client
 from parity_lib.techniques.server.detection import connect
 from parity_lib.techniques.server.dialects import Ask
@@ -33,6 +35,13 @@ class TestOllama:
         assert result.evidence.candidate.engine == "Ollama" and noted(result, "its top 20 log-probabilities")
         assert {"overlap", "token counts", *(f"{name} (float16)" for name in PASSES)} <= set(verdicts(result))
         assert "first token, concurrent" in set(result.latency()["work"])
+
+    def test_it_is_sent_penalties_that_take_effect(self, url, judge):
+        passes = [decode(), warm_requests(), sampling_settings()]
+        result = judge(url, served_model="honest", dtype="float16", quick=False, passes=passes)
+        assert verdicts(result)["sampling settings (float16)"] == "equivalent" and "presence_penalty 2" in " ".join(
+            result.limits
+        )
 
     def test_a_wrong_rope_base_is_different(self, url, judge):
         result = judge(url, served_model="rope", dtype="float16", max_tokens=4)

@@ -3,6 +3,8 @@
 from parity_lib.common.wording import count
 from parity_lib.core.checks.analysis import Analysis
 from parity_lib.core.evidence.records import Evidence
+from parity_lib.core.verdicts import is_pass
+from parity_lib.techniques.coverage.evidence import LONG_DECODING
 from parity_lib.techniques.sampling.checks import sample_of
 from parity_lib.techniques.server.checks import no_hits, reused, total_drafts
 from parity_lib.techniques.server.dialects import Chats
@@ -72,6 +74,8 @@ def server_notes(evidence: Evidence, served: ServerLog, analysis: Analysis) -> l
     stale = sum(each.sent > 1 and (each.cached or 0) >= each.sent - 1 for each in cold)
     speculated, sampled = total_drafts(served).drafted > 0, sample_of(analysis)
     differs = any(check.verdict == "different" for check in analysis.checks)
+    probed = (analysis.check_probe(each, None, None, "equivalent") for each in comparison.probes if each.spec.added)
+    doubted = {check.pass_id for check in probed if check and not is_pass(check.verdict)}
     misspelt = any(pair[0] != pair[1] for pair in served.counts.values()) or any(each.counts for each in served.trials)
     found = {
         "llama.cpp keeps its cache in float16 unless it is started with -ctk f32 -ctv f32 -fa off. If this one was "
@@ -80,6 +84,13 @@ def server_notes(evidence: Evidence, served: ServerLog, analysis: Analysis) -> l
         "set dtype to float16.": served.kind == "OpenAI-compatible server"
         and comparison.precision == "float32"
         and differs,
+        "ggml's flash attention on a CPU adds up its values in float16, so its error grows with the context. If this "
+        "server runs that, switch it off (llama.cpp's -fa off), or set dtype to bfloat16.": (
+            served.kind in ("llama.cpp", "Ollama") and comparison.precision == "float16" and LONG_DECODING.id in doubted
+        ),
+        "Ollama's endpoint for chats applies a repeat_penalty of 1.1, unless the Modelfile sets it to 1.": (
+            served.kind == "Ollama" and CHATTING.id in doubted
+        ),
         "Ollama formats a chat with the TEMPLATE of its Modelfile, or with a built-in one that resembles the file's. "
         "`ollama show MODEL --template` prints it.": served.kind == "Ollama" and misspelt,
         f"These steps failed, so what they check may be missing: {', '.join(served.failed)}.": served.failed,

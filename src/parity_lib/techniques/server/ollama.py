@@ -11,6 +11,9 @@ from parity_lib.techniques.server.codec import BROKEN
 from parity_lib.techniques.server.dialects import Ask, Chat, Dialect, llama_cpp_fields
 from parity_lib.techniques.server.replies import Reply, read_entry, reading
 
+PENALTY_WINDOW = 2048
+"""Its docs offer -1 for the whole context, and that switches the penalties off."""
+
 
 class Ollama(Dialect):
     kind = "Ollama"
@@ -28,7 +31,7 @@ class Ollama(Dialect):
         It gets every setting, which overrides its defaults, such as a `repeat_penalty` of 1.1, and the Modelfile's.
         """
         options = llama_cpp_fields(ask) | {"typical_p": 1}
-        options |= {"repeat_last_n": -1} if ask.sampling.active & PENALTIES.keys() else {}
+        options |= {"repeat_last_n": PENALTY_WINDOW} if ask.sampling.active & PENALTIES.keys() else {}
         body = {"model": self.model, "prompt": ask.prompt, "raw": True, "think": False, "stream": False}
         listing = {"logprobs": True, "top_logprobs": ask.alternatives or 0}
         return body | listing | {"options": options | {"num_predict": ask.sampling.max_tokens}}
