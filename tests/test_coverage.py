@@ -11,6 +11,7 @@ from conftest import failing, noted, reason
 
 import parity_lib
 from parity_lib import Generation, ParityError, Sampling
+from parity_lib.core.checks import precision
 from parity_lib.core.generation import distribution, penalized
 from parity_lib.engines.torch import model as torch_engine
 from parity_lib.faults.registry import faults
@@ -72,7 +73,7 @@ def failing_passes(result):
 
 class ChunksOfABatch(Batcher):
     def positions(self, new):
-        return super().positions(new) % (2048 if len(self.mask) > 1 else 2**20)
+        return super().positions(new) % (512 if len(self.mask) > 1 else 2**20)
 
 
 class GrowsAt1024(Batcher):
@@ -339,6 +340,22 @@ class TestWhatIsAsked:
         assert result.verdict == "different" and not any(
             each.spec.added for each in result.evidence.comparisons[0].passes
         )
+
+    @pytest.mark.parametrize(("error", "verdict"), [(0, "equivalent"), (0.5, "different")])
+    def test_the_float32_rerun_is_brief_or_left_out_where_16_bits_leave_no_doubt(self, run, llama, error, verdict):
+        def load(model, dtype):
+            loaded = stock(model, dtype)
+            loaded.set_attn_implementation("eager")
+            loaded.lm_head.register_forward_hook(lambda _, given, out: out * (1 + error * (len(out) > 6)))
+            return loaded
+
+        result = run(load, "wide", "long-forward", model=llama, dtype="bfloat16")
+        rerun = result.evidence.comparisons[1]
+        assert result.verdict == verdict and not rerun.find("wide") and bool(rerun.find("long-forward")) == (not error)
+
+    def test_what_16_bits_leave_in_doubt_is_asked_again_in_float32(self, run, monkeypatch):
+        monkeypatch.setattr(precision, "NEAR_THE_LIMIT", 0.1)
+        assert run("torch+eager", "wide", dtype="bfloat16").evidence.comparisons[1].find("wide")
 
     def test_a_quick_check_says_so(self, eager):
         assert "This was a quick check" in eager.sentence and "The widest batch had 4 rows." in eager.limits

@@ -119,7 +119,10 @@ def _run_notebook(options: argparse.Namespace) -> int:
     parameters = dict(options.parameters) | ({} if options.out is None else {"out": options.out})
     verdict, folder = run_notebook(options.notebook, parameters)
     causes = [f"cause: {cause}" for cause in verdict["causes"]]
-    print("\n".join([f"{verdict['verdict']}: {verdict['sentence']}", *causes, f"report: {folder / HTML_FILE}"]))
+    limits = [f"limits: {' '.join(verdict['limits'])}"] if verdict["limits"] and not causes else []
+    print(
+        "\n".join([f"{verdict['verdict']}: {verdict['sentence']}", *causes, *limits, f"report: {folder / HTML_FILE}"])
+    )
     return EXIT_CODES[verdict["verdict"]]
 
 

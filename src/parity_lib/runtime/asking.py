@@ -23,8 +23,8 @@ class Asking:
     greedy: Sampling
     able: frozenset[str]
     """Its features and filters, and whichever it has of the four above."""
-    rerun: bool = False
-    """Whether this is the float32 run of a candidate that has run in 16 bits."""
+    brief: bool = False
+    """Whether a run in 16 bits has shown any gross fault already, so that only what shows slight ones is asked."""
     done: Call = field(default_factory=list)
     """The answers so far."""
     last: Call = field(default_factory=list)

@@ -36,6 +36,8 @@ class Candidate:
     notes: list[str]
     calls: dict[PassId, Counter[str]] = field(default_factory=lambda: defaultdict(Counter))
     """What the runner's `kernel_calls` counted in each pass."""
+    brief: bool = False
+    """See `Asking`."""
     afterwards: list[Callable[[], None]] = field(default_factory=list)
     """What is to be done, in order, once the model is unloaded."""
 
@@ -79,7 +81,7 @@ class Candidate:
         able = (
             self.loaded.features | {"top_k", "top_p", STOP_IDS, KNOWN_PENALTIES} | {name for name in has if has[name]}
         )
-        asking = Asking(self.inputs, self.greedy, able, rerun=self.run.asked != self.settings.dtype)
+        asking = Asking(self.inputs, self.greedy, able, self.brief)
 
         def answer(call: Call) -> Call:
             paths = [scores_path(self.folder, spec.id, item.key) for item in call]

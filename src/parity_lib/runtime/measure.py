@@ -6,6 +6,7 @@ from typing import Any
 from parity_lib.common.errors import ParityError
 from parity_lib.common.steps import step
 from parity_lib.core.checks.judge import judge
+from parity_lib.core.checks.precision import leaves_no_doubt
 from parity_lib.core.evidence.inputs import Inputs
 from parity_lib.core.evidence.records import (
     Comparison,
@@ -37,7 +38,7 @@ def measure(recording: Recording, inputs: Inputs, settings: Settings, shared: Re
         inputs = recording.inputs
     runs = recording.runs[:1] if settings.require == "identical" else recording.runs
     if recorded := recording_of(settings, "reference"):
-        recording.go_on()
+        recording.complete()
         evidence = _begin(recording, inputs, settings, recorded.side)
         evidence.parameters |= {"model": recorded.side.model, "limit": recorded.parameters["limit"]}
         if [case.ids for case in recording.inputs.cases] == [case.ids for case in inputs.cases]:
@@ -76,10 +77,14 @@ def _against(
         return _begin(recording, inputs, settings, reference.side).model_copy(update={"comparisons": comparisons})
 
     comparisons = [measured(run) for run in runs]
-    if recording._later and judge(so_far()).verdict != "different":
-        for run, comparison in zip(recording.go_on(), comparisons, strict=False):
+    if recording._later and (result := judge(so_far())).verdict != "different":
+        for comparison, run in zip(
+            comparisons, recording.go_on(lambda: leaves_no_doubt(result.analyses[0])), strict=False
+        ):
             comparison.passes += measured(run, comparison).passes if run.passes else []
             comparison.crashes = comparison.crashes | run.crashes
+            if comparison is not comparisons[-1] and (result := judge(so_far())).verdict == "different":
+                break
     evidence = so_far()
     if reference.checkpoint.quantized:
         notes.append("The checkpoint exists only quantized, so the reference holds its dequantized weights.")

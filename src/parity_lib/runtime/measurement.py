@@ -25,6 +25,8 @@ from parity_lib.runtime.outputs import greedy, scored_items, scores_path
 from parity_lib.runtime.reference import Reference
 from parity_lib.runtime.runner import WeightMismatch, Weights
 
+FAR_HIGHER = 3.0
+
 
 class Measurement:
     """A technique may add to `comparison`, and read the whole logits of `exact`."""
@@ -47,9 +49,15 @@ class Measurement:
         spans = [output.spans(self.inputs) for output in run.passes]
         together = [span for each in spans for span in each]
         exact = reference.exact(together, weights)
-        floors = reference.floor(together, weights, run.precision, exact)
+        added = all(output.spec.added for output in run.passes)
+        skips = run.precision == "float32" and added and not reference.float64_matters
+        floors = reference.floor(together, weights, run.precision, exact, first=int(skips))
         errors = [Errors.join([scores.errors for scores in path]) for path in floors]
         floors = [floors[index] for index in honest_paths(errors)]  # for all passes alike
+        if len(errors) > 1:
+            reference.float64_matters = (
+                len(floors) < 2 or errors[1].bands.mean() < FAR_HIGHER**2 * errors[0].bands.mean()
+            )
         edges = pairwise([0, *accumulate(map(len, spans))])
         parts = {output.pass_id: slice(*edge) for output, edge in zip(run.passes, edges, strict=True)}
         self.exact = {pass_id: exact[part] for pass_id, part in parts.items()}

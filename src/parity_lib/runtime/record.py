@@ -86,6 +86,7 @@ class _Recorder:
         self.notes: list[str] = []
         self.fatal: set[PassId] = set()
         """The passes in which its process died or hung, which are not tried again."""
+        self.added: dict[Precision, Run] = {}
         self.called: dict[Precision, set[str] | None] = {}
         planned = plan(self.request, inputs, passes, settings, portable)
         if planned.large:  # on stderr, which no report keeps: it depends on what is free
@@ -136,21 +137,19 @@ class _Recorder:
         items = [item for output in outputs for item in output.items]
         return detokenize(tokenizer, self.inputs, items, [output.trace for output in outputs])
 
-    def go_on(self, recording: Recording) -> list[Run]:
+    def go_on(self, recording: Recording, run: Run, brief: bool) -> Run:
         """It is loaded again, so that it and the reference are never in memory together."""
-        runs, made = [run.emptied() for run in recording.runs], dict[Precision, Run]()
-        for run in runs:
-            if (same := made.setdefault(run.asked, run)) is not run:
-                run.passes, run.crashes = same.passes, same.crashes
-                continue
-            try:
-                with self.open(run.asked) as (worker, loaded):
-                    self._note_crashes(run, self._make_passes(self.candidate(worker, loaded, run), self.later))
-            except EngineError as error:
-                self._note_crashes(run, {self.later[0].spec: error})
-        recording.words |= self.words(runs)
+        if (same := self.added.setdefault(run.asked, run)) is not run:  # one run that is judged at two precisions
+            return run.model_copy(update={"passes": same.passes, "crashes": same.crashes})
+        try:
+            with self.open(run.asked) as (worker, loaded):
+                candidate = replace(self.candidate(worker, loaded, run), brief=brief)
+                self._note_crashes(run, self._make_passes(candidate, self.later))
+        except EngineError as error:
+            self._note_crashes(run, {self.later[0].spec: error})
+        recording.words |= self.words([run])
         recording.notes = list(dict.fromkeys(recording.notes + self.notes))
-        return runs
+        return run
 
     @contextmanager
     def open(self, dtype: Precision, reordering: Reordering | None = None) -> Iterator[tuple[Worker, Loaded]]:

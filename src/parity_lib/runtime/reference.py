@@ -59,6 +59,8 @@ class Reference:
             fingerprint_code("engines", "runtime", "core/evidence"),
         ]
         self.own_weights = own_weights(self.checkpoint)
+        self.float64_matters = True
+        """False once the workload has shown that the other reordering gives a far higher floor."""
         self.waiting: list[Visit] = []
         """They are made in this order: each while its model is next loaded to score, or else by `visit`."""
 
@@ -84,13 +86,18 @@ class Reference:
         return [replace(request, engine=self.plain, reordering=kind) for kind in REORDERINGS]
 
     def floor(
-        self, spans: list[ScoringRequest], weights: Weights | None, dtype: Precision, exact: list[Scores]
+        self,
+        spans: list[ScoringRequest],
+        weights: Weights | None,
+        dtype: Precision,
+        exact: list[Scores],
+        first: int = 0,
     ) -> list[list[Scores]]:
-        """Each such path's errors. In float32 they are within the stock engine, whichever gives the reference."""
+        """The errors of each such path from the `first` on. In float32 they are within the stock engine."""
         request = self.request("float32", weights)
         if dtype == "float32" and request.engine != self.plain:
             exact = self._score(replace(request, engine=self.plain), spans, "floor (float32)")
-        paths = self.floor_paths(dtype, weights)
+        paths = self.floor_paths(dtype, weights)[first:]
         labels = (f"floor ({each.reordering})" if each.reordering else f"stock path in {dtype}" for each in paths)
         return [self._score(each, spans, label, exact) for each, label in zip(paths, labels, strict=True)]
 

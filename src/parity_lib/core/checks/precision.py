@@ -7,6 +7,7 @@ from parity_lib.common.wording import figure
 from parity_lib.core.checks.analysis import Analysis
 from parity_lib.core.verdicts import Check, is_pass, worst
 
+NEAR_THE_LIMIT = 0.8
 ANOTHER_CHECK = ", unless another check shows it"
 
 
@@ -75,6 +76,13 @@ def check_floor(analyses: list[Analysis], checks: list[Check]) -> list[Check]:
         "mean KL, could hide under it; let the same code run in float32 too, or use a finer dtype"
     )
     return [Check("rounding floor", "inconclusive", reason)]
+
+
+def leaves_no_doubt(analysis: Analysis) -> bool:
+    """Whether its floor is low enough to show any gross fault, and no slice of an added pass comes near the limit."""
+    added = (analysis.slices[each.pass_id] for each in analysis.comparison.passes if each.spec.added)
+    near = any((slices["needs"] > NEAR_THE_LIMIT * analysis.limit).any() for slices in added)
+    return not near and (_could_hide([analysis]) or 0) <= analysis.thresholds.most_hidden_kl
 
 
 def _vouched_for(analysis: Analysis) -> bool:

@@ -1,6 +1,6 @@
 """What is kept of a run: one engine's `Recording`, and the `Evidence` that sets it beside the reference."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any, Literal
 
@@ -220,8 +220,8 @@ class Recording(Extensible):
     """The names of the listed passes, beyond parity's own, that the candidate did not make."""
     _scratch: Any = PrivateAttr(default=None)
     """While the recording is fresh, the folder that holds its whole logits and its weights."""
-    _later: Callable[["Recording"], list[Run]] | None = PrivateAttr(default=None)
-    """What makes the added passes, if they are still to come. It gives each run again, with those passes alone."""
+    _later: Callable[["Recording", Run, bool], Run] | None = PrivateAttr(default=None)
+    """What makes the added passes, if they are still to come. It fills an emptied run with them."""
 
     def __repr__(self) -> str:
         outputs = (output for output in self.runs[0].passes if not output.spec.action_head)
@@ -229,13 +229,21 @@ class Recording(Extensible):
         later = ". The added passes follow if these find no difference" if self._later else ""
         return f"{self.side.engine} in {' and '.join(run.precision for run in self.runs)}: {passes}{later}"
 
-    def go_on(self) -> list[Run]:
-        """Make the added passes. Each run gains them, and is returned with them alone."""
+    def go_on(self, brief: Callable[[], bool] = lambda: False) -> Iterator[Run]:
+        """Make the added passes, one run at a time. Each run gains them, and is yielded with them alone.
+
+        If `brief` holds when its turn comes, the float32 rerun is asked only what shows slight faults.
+        """
         later, self._later = self._later, None
-        found = later(self) if later else []
-        for run, more in zip(self.runs, found, strict=False):
+        for run in self.runs if later else ():
+            assert later is not None
+            more = later(self, run.emptied(), run is not self.runs[0] and brief())
             run.passes, run.crashes = run.passes + more.passes, run.crashes | more.crashes
-        return found
+            yield more
+
+    def complete(self) -> None:
+        """Make all the added passes now."""
+        list(self.go_on())
 
 
 class PassComparison(OfAPass):

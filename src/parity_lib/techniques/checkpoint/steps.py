@@ -80,7 +80,7 @@ def _record(subject: Subject, workload: Workload, inputs: Inputs, added: bool = 
         served = {"candidate": url, "candidate_model": str(subject.weights) if subject.gguf else None}
         recording = record(workload, inputs, given.model_copy(update=served))
         if added:
-            recording.go_on()
+            recording.complete()
     recording.side.model = public_name(subject.name)
     recording.side.fingerprints[LAUNCHED] = fingerprint_value(subject.pins.digests)
     return recording

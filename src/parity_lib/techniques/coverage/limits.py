@@ -28,6 +28,9 @@ def reach(evidence: Evidence, comparison: Comparison) -> Iterator[str]:
         total = sum(map(batched_steps, calls_of(inputs, pass_.items, pass_.spec.batch)))
         steps = f", and batches of two ran for {total:,} steps" if total else ""
     yield f"The widest batch had {widest:,} rows{steps}." if widest > 1 else "No batch was checked."
+    if widest > 1 and answers:
+        longest = max(prompt for prompt, item in zip(prompts, items, strict=True) if item.row)
+        yield f"In a batch, prompts had up to {count(longest, 'token')}."
 
     def how_far(boundary: Boundary) -> str | None:
         if max(prompt + len(item.tokens[1:]) for prompt, item in zip(prompts, items, strict=True)) <= boundary.length:

@@ -24,7 +24,7 @@ from parity_lib.techniques.coverage.evidence import (
     plan_of,
 )
 from parity_lib.techniques.coverage.padding import padded_batches
-from parity_lib.techniques.coverage.plan import LONG_PROMPT, STEPS
+from parity_lib.techniques.coverage.plan import STEPS
 from parity_lib.techniques.coverage.room import endless, room_after, steady_length
 from parity_lib.techniques.coverage.settings import sampling_settings
 
@@ -74,18 +74,17 @@ def _long_calls(asking: Asking) -> Iterator[Call]:
         return [asking.request(case, max_tokens=STEPS, stop_ids=endless(asking)) for case in cases]
 
     crossing, batches = inputs.added_of(CROSSING), BATCHES in asking.able and plan.batch != 1
-    yield from (call(case) for case in crossing + scored_cases(inputs) if inputs.case(case).decode)
-    # A batch keeps a window in another kind of cache. Past a switch of RoPE, one row would change the others'.
     windows = [
         case
         for case in crossing
         if any(0 <= each.length - len(inputs.case(case).ids) < STEPS for each in plan.boundaries)
     ]
-    lengths = {case: len(inputs.case(case).ids) for case in windows[:1] + inputs.added_of(LONG)}
-    for case in (case for case in lengths if batches and lengths[case] + STEPS <= steady_length(inputs)):
-        yield call(inputs.added_of(ROW)[0], case)
-        if lengths[case] >= LONG_PROMPT:  # it took several chunks
-            break
+    alone = windows if asking.brief else crossing + scored_cases(inputs)
+    yield from (call(case) for case in alone if inputs.case(case).decode)
+    # A batch has another kind of cache. Past a switch of RoPE, one row would change the others' frequencies.
+    for case in windows[:1] + [case for case in crossing if case not in windows and not asking.brief]:
+        if batches and len(inputs.case(case).ids) + STEPS <= steady_length(inputs):
+            yield call(inputs.added_of(ROW)[0], case)
     if batches and len(shortest := inputs.added_of(SHORTEST)) > 1:
         yield call(*shortest[: plan.batch])
 
@@ -102,7 +101,7 @@ def wide_batch() -> Pass:
 
 def _wide_calls(asking: Asking) -> Iterator[Call]:
     inputs = asking.inputs
-    if BATCHES not in asking.able:
+    if BATCHES not in asking.able or asking.brief:
         return
     cases = inputs.added_of(ROW)[: plan_of(inputs).batch]
     yield [asking.request(case, "wide", max_tokens=WIDE_STEPS) for case in cases]
@@ -152,15 +151,15 @@ def _long_answer_calls(asking: Asking) -> Iterator[Call]:
     def call(kind: str, steps: int, *cases: int) -> Call:
         return [asking.request(case, kind, max_tokens=min(steps, room), stop_ids=endless(asking)) for case in cases]
 
-    for case in cases[:3] if room > 1 else ():  # an engine may keep to the model's own stop tokens
+    for case in cases[:3] if room > 1 and not asking.brief else ():  # an engine may keep to the model's own stop tokens
         yield call("alone", LONG_ANSWER, case)
         if any(len(item.tokens) >= min(LONG_ANSWER, room) for item in asking.last):
             break
     steps, pairs = 0, zip(cycle(cases), cycle(cases[1:]))
     for number, pair in enumerate(islice(pairs, MOST_CALLS) if BATCHES in asking.able and plan.batch > 1 else ()):
-        if steps >= BATCHED_STEPS or room < 2:
+        if steps >= (3 * STRETCH if asking.brief else BATCHED_STEPS) or room < 2:
             break
-        yield call("in a batch", STRETCH + 1 if number else LONG_ANSWER + 1, *pair)
+        yield call("in a batch", STRETCH + 1 if number or asking.brief else LONG_ANSWER + 1, *pair)
         steps += batched_steps(asking.last)
 
 

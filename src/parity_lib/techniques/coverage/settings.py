@@ -18,7 +18,7 @@ from parity_lib.techniques.coverage.evidence import ECHO, ESSAY, ROW, plan_of
 from parity_lib.techniques.coverage.room import endless, room_after, unlikely_stop
 from parity_lib.techniques.sampling.evidence import SETTINGS, in_words
 
-TOKENS, ROW_TOKENS, LATE_ROW_TOKENS, MOST_TRIES = 48, 20, 4, 4
+TOKENS, ROW_TOKENS, LATE_ROW_TOKENS, MOST_TRIES = 40, 20, 4, 4
 LOOP_TOKENS = 96
 """Past 64, which is all that some penalties count."""
 Setting = dict[str, Any]
@@ -74,7 +74,7 @@ def _samples(runner: Runner, prompt: list[int], greedy: Sampling) -> bool:
 
 def _calls(asking: Asking) -> Iterator[Call]:
     inputs, able, widest = asking.inputs, asking.able, plan_of(asking.inputs).batch
-    cases, seeds = cycle(inputs.added_of(ROW)), count(1000 * (2 * asking.greedy.seed + asking.rerun) + 1)
+    cases, seeds = cycle(inputs.added_of(ROW)), count(1000 * (2 * asking.greedy.seed + asking.brief) + 1)
 
     def request(setting: Setting, tokens: int, seed: int) -> SequenceOutput:
         return _named(asking, next(cases), max_tokens=min(tokens, room_after(inputs, ROW)), seed=seed, **setting)
@@ -86,6 +86,8 @@ def _calls(asking: Asking) -> Iterator[Call]:
     penalties = [{name: STRONG[name]} for name in PENALTIES if name in able]
     together = [only_able(IN_ORDER)] if KNOWN_ORDER in able else []
     together += [only_able(STRONG | {"temperature": 1.0, "top_k": 4})] if penalties and KNOWN_PENALTIES in able else []
+    if asking.brief:  # rounding blurs the edge of top-k, and the choices that a penalty makes
+        filters, together = [each for each in filters if "top_k" in each], []
     for setting in filters + penalties + together:
         left = TOKENS
         for _ in range(MOST_TRIES):  # an answer may end early
@@ -98,9 +100,9 @@ def _calls(asking: Asking) -> Iterator[Call]:
         yield from _out_of_a_loop(asking)
     if BATCHES not in able or widest < 2:
         return
-    for setting in filters + penalties:
+    for setting in penalties if asking.brief else filters + penalties:
         seed = next(seeds)
-        yield [request(setting, ROW_TOKENS, seed) for _ in range(2)]
+        yield [request(setting, ROW_TOKENS if setting in penalties else ROW_TOKENS // 2, seed) for _ in range(2)]
     if PER_ROW in able:  # neighbours differ, so that settings which slip by a row when one leaves do too
         mixed = [each for setting in (*together[:1], *filters[::-1], *penalties) for each in (setting, {})]
         lengths = chain(range(TOKENS // 4, TOKENS // 4 + len(mixed)), repeat(LATE_ROW_TOKENS))

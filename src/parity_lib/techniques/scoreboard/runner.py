@@ -104,7 +104,7 @@ class PlantRunner:
             scored = [case.model_copy(update={"decode": False}) for case in inputs.cases]
             inputs = inputs.model_copy(update={"cases": scored})
         recording = record(self.workload, inputs, settings)
-        recording.go_on()  # its effect is read from all of its passes, and so is the verdict of one precision alone
+        recording.complete()  # its effect is read from all of its passes
         return settings, recording
 
     def _measure(self, recording: Recording, settings: Settings) -> Evidence:

@@ -143,7 +143,7 @@ def record_server(
     if later := in_two_stages(listed, inputs, settings, at_once=False)[1]:
         recording._later = partial(_go_on, steps, later, checkpoint)
     if portable:
-        recording.go_on()
+        recording.complete()
     else:
         _score_drafter(recording, settings, scratch_files)
         recording._scratch = scratch_files
@@ -170,8 +170,10 @@ def _as_chats(workload: Workload, settings: Settings) -> tuple[Workload, Inputs]
     return workload, inputs
 
 
-def _go_on(steps: Passes, later: list[Pass], checkpoint: Checkpoint, recording: Recording) -> list[Run]:
-    caller, run, log = steps.caller, recording.runs[0].emptied(), SERVER.of(recording)
+def _go_on(
+    steps: Passes, later: list[Pass], checkpoint: Checkpoint, recording: Recording, run: Run, _brief: bool
+) -> Run:
+    caller, log = steps.caller, SERVER.of(recording)
     assert log is not None
     with open_worker(TORCH, "model") as worker:
         caller.words, added = TextCodec(worker, checkpoint), AddedPasses(steps)
@@ -184,7 +186,7 @@ def _go_on(steps: Passes, later: list[Pass], checkpoint: Checkpoint, recording: 
     if any(item.inferred for item in items):
         log.hidden = sorted(caller.words.added - set(recording.inputs.stop_ids))
     detokenize(checkpoint, recording.inputs, items, [])
-    return [run]
+    return run
 
 
 def _fingerprint(passes: list[PassOutput]) -> str:
