@@ -37,6 +37,8 @@ QUIET = {
     "HF_HUB_DISABLE_TELEMETRY": "1",
     "TOKENIZERS_PARALLELISM": "false",
 }
+HUGE_PAGES = {"THP_MEM_ALLOC_ENABLE": "1"}
+"""For torch's large tensors. At a long context, page faults take half the time of eager attention otherwise."""
 ADVICE = {
     "trust_remote_code": "this model needs code of its own to run; if you trust it, set trust_remote_code to true",
     "[GatherMM::eval] Currently only supports float32": (
@@ -158,7 +160,7 @@ class _Process(_Host):
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=output,
-                env=QUIET | dict(os.environ) | NO_TF32 | family,
+                env=QUIET | HUGE_PAGES | dict(os.environ) | NO_TF32 | family,
                 start_new_session=True,
             )
         self.family = self.process.pid, family[janitor.FAMILY]
