@@ -382,10 +382,9 @@ class TestWhatItVouchesFor:
         return llama_copy
 
     def test_an_honest_path_passes_where_16_bits_wreck_the_logits(self, score, wrecked):
-        assert (
-            verdicts(score(planted("sums_reversed"), model=wrecked, blocks=False))["rounding floor"] == "inconclusive"
-        )
-        result = score(planted("sums_reversed"), model=wrecked)
+        honest = planted("product_split_in_two")
+        assert verdicts(score(honest, model=wrecked, blocks=False))["rounding floor"] == "inconclusive"
+        result = score(honest, model=wrecked)
         assert result.verdict == "equivalent" and noted(result, "only a gross fault would show there: the head")
 
     def test_a_changed_tensor_of_a_coarse_block_does_not_pass(self, score, wrecked):

@@ -210,7 +210,7 @@ class TestRefusals:
 
     def test_a_model_s_own_code_runs_only_if_asked(self, check, llama_copy, tmp_path, monkeypatch):
         monkeypatch.setenv("HF_MODULES_CACHE", str(tmp_path / "modules"))
-        monkeypatch.setattr("parity_lib.runtime.host._idle", [])
+        monkeypatch.setattr("parity_lib.runtime.host._idle", {})
         (llama_copy / "own.py").write_text(
             f"import transformers\nopen({str(tmp_path / 'ran')!r}, 'w').close()\n"
             "class Config(transformers.LlamaConfig):\n    model_type = 'own'\n"

@@ -19,7 +19,7 @@ from parity_lib.techniques.scoreboard.peer_figures import peer_figures
 from parity_lib.techniques.scoreboard.peer_rules import RULES
 from parity_lib.techniques.scoreboard.subsets import first_cases
 
-CHOSEN = "sums_reversed,constant_added,rope_base,frequencies_in_16_bits,four_bits,window"
+CHOSEN = "product_split_in_two,constant_added,rope_base,frequencies_in_16_bits,four_bits,window"
 
 
 @pytest.fixture(scope="module")

@@ -8,16 +8,15 @@ from safetensors.torch import load_file, save_file
 from transformers.modeling_layers import MtpModel
 
 from parity_lib.faults import tiny as builders
-from parity_lib.faults.tiny import (  # noqa: F401
+from parity_lib.faults.tiny import (
     DECODER,
-    TEMPLATE,
     VOCABULARY,
     edit_json,
     save,
-    texts,
     tokenizer,
     train,
 )
+from parity_lib.miniatures.tokenizer import TEMPLATE, texts  # noqa: F401
 
 ENCODER = {
     "vocab_size": VOCABULARY, "hidden_size": 72, "intermediate_size": 101, "num_hidden_layers": 3,

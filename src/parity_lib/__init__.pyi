@@ -19,6 +19,7 @@ from .core.settings import Settings as Settings
 from .core.verdicts import Check as Check
 from .display.spreadsheets import to_csv as to_csv
 from .engines.tilelang.kernels.modules import accelerate as accelerate
+from .miniatures.twin import miniature as miniature
 from .report.live import Report as Report
 from .report.saved import gather_saved as gather_saved
 from .review.diff import diff as diff

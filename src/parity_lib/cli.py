@@ -2,6 +2,7 @@
 
 import argparse
 import io
+import shlex
 import shutil
 import signal
 import sys
@@ -75,6 +76,20 @@ def build_parser() -> argparse.ArgumentParser:
     new.add_argument("path", nargs="?", type=Path, metavar="PATH", help="where to put it (default: NAME.ipynb)")
     new.set_defaults(command=_new)
 
+    miniature = commands.add_parser(
+        "miniature", help="make a tiny random-weight twin of a model, from its config alone", allow_abbrev=False
+    )
+    miniature.add_argument(
+        "model", metavar="MODEL", help="a hub name, a folder with a config.json, or a model_type such as qwen3_moe"
+    )
+    miniature.add_argument("--out", required=True, metavar="DIR", help="the twin's folder")
+    miniature.add_argument("--seed", type=int, default=0, help="of its weights")
+    miniature.add_argument(
+        "--set", action="append", default=[], metavar="FIELD=VALUE", help="set a field of the twin's config"
+    )
+    miniature.add_argument("--trust-remote-code", action="store_true", help="let the model run code of its own")
+    miniature.set_defaults(command=_miniature)
+
     review.add_commands(commands)
     suite.add_commands(commands)
     serving.add_commands(commands)
@@ -140,6 +155,23 @@ def _record(options: argparse.Namespace) -> int:
     given = dict(options.parameters) | {name: value for name, value in flags.items() if value is not None}
     recording = record_to(options.out, candidate=options.engine, model=options.model, **given)
     print("\n".join([repr(recording), *recording.notes, f"recording: {options.out}"]))
+    return 0
+
+
+def _miniature(options: argparse.Namespace) -> int:
+    from parity_lib.common.errors import ParityError
+    from parity_lib.common.strict_yaml import parse, typed
+    from parity_lib.miniatures.twin import miniature
+
+    pairs = [each.partition("=") for each in options.set]
+    if wrong := [name for name, _, value in pairs if not (name and value)]:
+        raise ParityError(f'--set takes FIELD=VALUE, and got "{wrong[0]}"')
+    changes = {name: typed(parse(value)) for name, _, value in pairs}
+    folder = miniature(
+        options.model, options.out, seed=options.seed, changes=changes, trust_remote_code=options.trust_remote_code
+    )
+    size = sum(file.stat().st_size for file in folder.glob("*.safetensors"))
+    print(f"{folder}: {size / 1e6:.1f} MB\nCheck a port on it: parity run mlx -p model {shlex.quote(str(folder))}")
     return 0
 
 

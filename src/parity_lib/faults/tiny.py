@@ -5,17 +5,13 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import tokenizers
 import torch
 import transformers
 
-from parity_lib.workloads import load_workload
+from parity_lib.miniatures.tokenizer import texts
+from parity_lib.miniatures.tokenizer import tokenizer as small_tokenizer
 
 VOCABULARY = 701
-TEMPLATE = (
-    "{% for message in messages %}<s>{{ message.role }}\n{{ message.content }}</s>\n{% endfor %}"
-    "{% if add_generation_prompt %}<s>assistant\n{% endif %}"
-)
 # Groups of 4 heads over 2 KV heads, so that a mix-up of the two shows; MLX quantizes widths that 64 divides.
 DECODER = {
     "vocab_size": VOCABULARY, "hidden_size": 128, "intermediate_size": 192, "num_hidden_layers": 3,
@@ -25,20 +21,8 @@ DECODER = {
 }  # fmt: skip
 
 
-def texts() -> list[str]:
-    return [case.text for case in load_workload("sample").cases] + ["Answer Yes or No. A B C D E F 1 2 3 4 5"] * 5
-
-
 def tokenizer(size: int = VOCABULARY, wrap: bool = False) -> Any:
-    bpe = tokenizers.ByteLevelBPETokenizer()
-    bpe.train_from_iterator(texts(), size, special_tokens=["<s>", "</s>", "<pad>", "<mask>"], show_progress=False)
-    if wrap:
-        bpe.post_processor = tokenizers.processors.TemplateProcessing("<s> $A </s>", None, [("<s>", 0), ("</s>", 1)])
-    return transformers.PreTrainedTokenizerFast(
-        tokenizer_object=tokenizers.Tokenizer.from_str(bpe.to_str()),
-        chat_template=None if wrap else TEMPLATE,
-        **{"bos_token": "<s>", "eos_token": "</s>", "pad_token": "<pad>", "mask_token": "<mask>"},
-    )
+    return small_tokenizer(size, wrap)
 
 
 def next_token_loss(model: Any, batch: Any) -> Any:

@@ -187,8 +187,7 @@ def find_checkpoint(name: str, trust_remote_code: bool = False, subfolder: str |
     if gguf := find_gguf(name):
         folder = described_by(gguf)
     elif not folder.is_dir():
-        if folder.exists() or not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?(@\w[\w./-]*)?", name):
-            raise ParityError(f'model "{name}" is neither a folder nor the name of a hub model')
+        _require_hub_name(name)
         folder = _download(name, trust_remote_code, subfolder)
     if subfolder is not None:
         if not (folder / subfolder / LAYA_CONFIG).is_file():
@@ -202,6 +201,23 @@ def find_checkpoint(name: str, trust_remote_code: bool = False, subfolder: str |
         checkpoint = checkpoint.on(find_checkpoint(base, trust_remote_code))
     _ = checkpoint.config
     return checkpoint
+
+
+def find_config(name: str, trust_remote_code: bool = False) -> Checkpoint:
+    """As `find_checkpoint`, for a caller that needs no weights. It also takes the path of a config.json."""
+    path = Path(name).expanduser()
+    folder = path.parent if path.is_file() and path.name == "config.json" else path
+    if not folder.is_dir():
+        _require_hub_name(name)
+        with from_the_hub(name) as download:
+            patterns = ["config.json", LAYA_CONFIG, *(["*.py"] if trust_remote_code else [])]
+            folder = Path(download(**hub_name(name), allow_patterns=patterns, ignore_patterns=["*/*"]))
+    return Checkpoint(name, folder.resolve(), trust_remote_code)
+
+
+def _require_hub_name(name: str) -> None:
+    if Path(name).expanduser().exists() or not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?(@\w[\w./-]*)?", name):
+        raise ParityError(f'model "{name}" is neither a folder nor the name of a hub model')
 
 
 def find_gguf(name: str) -> Path | None:

@@ -26,7 +26,7 @@ from parity_lib.common.privacy import foreign, public_name, terminal, terminal_d
 from parity_lib.common.progress import HEADLESS
 from parity_lib.core.engines import EngineSpec
 from parity_lib.core.plugins import parse_engine
-from parity_lib.runtime.checkpoint import LAYA, TORCH
+from parity_lib.runtime.checkpoint import LAYA, MLX, TORCH
 from parity_lib.runtime.float32 import NO_TF32
 from parity_lib.runtime.worker import Worker
 
@@ -48,8 +48,8 @@ ADVICE = {
 }
 """For a library's error that has these words, the way out."""
 NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-STOCK = (TORCH, LAYA, parse_engine("torch+eager"), parse_engine("torch+sdpa"))
-"""The engines that change nothing in their process."""
+STOCK = dict.fromkeys((TORCH, LAYA, parse_engine("torch+eager"), parse_engine("torch+sdpa")), "torch") | {MLX: "mlx"}
+"""The engines that change nothing in their process, and the library of each."""
 # Collecting garbage as often as Python would takes a quarter of the time of importing torch and transformers.
 SERVE = (
     "import gc, sys; gc.set_threshold(100_000); "
@@ -216,24 +216,24 @@ class _Process(_Host):
             self.process.wait()
 
 
-_idle: list[_Process] = []
-"""A process that has run nothing but stock transformers or laya, kept to save its start-up time."""
+_idle: dict[str, _Process] = {}
+"""For each library, a process that has run nothing but its stock code, kept to save its start-up time."""
 
 
 @contextmanager
 def open_worker(engine: EngineSpec, role: str, timeout: float = math.inf) -> Iterator[Worker]:
     """A worker for this engine. Only a candidate that is a live Python function runs in the caller's process."""
-    clean = engine in STOCK
+    library = STOCK.get(engine)
     host: _Host
-    if not (clean and _idle and (host := _idle.pop()).alive):
+    if not (library in _idle and (host := _idle.pop(library)).alive):
         host = _Here() if callable(engine.function) and role == "candidate" else _Process()
     host.role, host.timeout = role, timeout
     try:
         yield cast(Worker, host)
     finally:
-        if clean and isinstance(host, _Process) and host.alive and not _idle:
+        if library and isinstance(host, _Process) and host.alive and library not in _idle:
             host.unload()
-            _idle.append(host)
+            _idle[library] = host
         else:
             host.close()
 
@@ -241,7 +241,7 @@ def open_worker(engine: EngineSpec, role: str, timeout: float = math.inf) -> Ite
 @atexit.register
 def _close_idle() -> None:
     while _idle:
-        _idle.pop().close()
+        _idle.popitem()[1].close()
 
 
 def _describe(error: BaseException) -> str:

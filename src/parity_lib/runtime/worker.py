@@ -185,6 +185,8 @@ class Worker:
             gc.freeze()  # what is left is the libraries, which later collections need not walk again
         if "torch" in sys.modules and sys.modules["torch"].cuda.is_initialized():
             sys.modules["torch"].cuda.empty_cache()
+        if "mlx.core" in sys.modules:
+            sys.modules["mlx.core"].clear_cache()
 
     def forget(self) -> None:
         """Drop the batches that were answered, so that the next pass runs the model again."""

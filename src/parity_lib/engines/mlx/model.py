@@ -104,10 +104,9 @@ def _device_name(device: Any) -> str:
 
 
 def use_device(name: str) -> None:
-    if name == "cpu":
-        mx.set_default_device(mx.cpu)
-    elif name != "auto" and not mx.is_available(mx.gpu):
+    if name not in ("auto", "cpu") and not mx.is_available(mx.gpu):
         raise ParityError(f'MLX has no device "{name}" here; `parity doctor` lists the devices that work')
+    mx.set_default_device(mx.gpu if name != "cpu" and mx.is_available(mx.gpu) else mx.cpu)
 
 
 def _quantize(model: Any, config: dict[str, Any], bits: int, name: str) -> None:

@@ -114,7 +114,7 @@ def pick_device(name: str) -> str:
 def load_model(request: Load, stream: Stream | None = None) -> Any:
     use_true_float32()
     checkpoint = request.checkpoint
-    loader = _loader(checkpoint)
+    loader = loader_of(checkpoint)
     options: dict[str, Any] = {
         "dtype": torch.float64 if request.reordering == "float64" else getattr(torch, request.dtype),
         "attn_implementation": next((each for each in request.engine.options if each in ATTENTIONS), None),
@@ -165,7 +165,7 @@ def _config(checkpoint: Checkpoint) -> Any:
     return transformers.AutoConfig.from_pretrained(checkpoint.folder, trust_remote_code=checkpoint.trust_remote_code)
 
 
-def _loader(checkpoint: Checkpoint) -> Any:
+def loader_of(checkpoint: Checkpoint) -> Any:
     """Some multimodal models have no class for their text alone. They run whole, and are given only text."""
     kind = checkpoint.config.get("model_type")
     wrapper = (
@@ -181,7 +181,7 @@ def skeleton(checkpoint: Checkpoint) -> Any:
     for each in (config, config.get_text_config()):
         vars(each).pop("quantization_config", None)
     with torch.device("meta"):
-        return _loader(checkpoint).from_config(config, trust_remote_code=checkpoint.trust_remote_code)
+        return loader_of(checkpoint).from_config(config, trust_remote_code=checkpoint.trust_remote_code)
 
 
 def _switch_attention(model: Any) -> None:

@@ -1,0 +1,1 @@
+"""Tiny random-weight twins of models, made from their configs alone."""
