@@ -20,17 +20,15 @@ import numpy as np
 import yaml
 
 Finding = dict[str, Any]
-ROUNDING = 3e-4
-"""Logits have a spread of 3, and rounding moves them by less than this."""
+ROUNDING, CLEAR = 3e-4, 5
+"""Rounding moves a logit by less than the first. A fault moves one this many times as far as rounding did."""
 PROMPTS = [np.random.default_rng(length).integers(4, 768, length).tolist() for length in (7, 19, 60, 200)]
 STEPS = 4
 QUIET = 2**-7
 
 
 def findings(architecture: str | None = None) -> dict[str, Finding]:
-    listed = {}
-    for file in sorted(Path(__file__).parent.glob("*.yaml")):
-        listed |= yaml.safe_load(file.read_text())
+    listed = yaml.safe_load(Path(__file__).with_name("findings.yaml").read_text())
     return {name: each for name, each in listed.items() if architecture in (None, *each["architectures"])}
 
 
@@ -136,16 +134,19 @@ def confirm(architecture: str) -> bool:
     own = findings(architecture)
     trials = {"as released": [], "with every change": list(own)}
     trials |= {f"with all but {name}": [each for each in own if each != name] for name in own if len(own) > 1}
-    agrees = {}
+    worst = {}
     with tempfile.TemporaryDirectory() as folder:
         prepare(architecture, Path(folder), own)
         for trial, names in trials.items():
             command = [sys.executable, __file__, "--measure", folder, *names]
             found = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout.splitlines()[-1])
-            agrees[trial] = all(isinstance(each, float) and each < ROUNDING for each in found.values())
+            worst[trial] = max(
+                each if isinstance(each, float) and np.isfinite(each) else np.inf for each in found.values()
+            )
             figures = (f"{way} {each if isinstance(each, str) else format(each, '.1e')}" for way, each in found.items())
             print(f"{trial:<44}{', '.join(figures)}", flush=True)
-    return [trial for trial in agrees if agrees[trial]] == ["with every change"]
+    left = worst.pop("with every change")
+    return left < ROUNDING and min(worst.values()) > CLEAR * left
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 from . import passes as passes
 from .api import check as check
+from .api import check_architectures as check_architectures
 from .api import check_faults as check_faults
 from .api import check_grammar as check_grammar
 from .api import prove as prove
@@ -31,6 +32,8 @@ from .runtime.prepare import choose_workload as choose_workload
 from .runtime.prepare import tokenize as tokenize
 from .runtime.record import record as record
 from .suite.testing import assert_parity as assert_parity
+from .techniques.architectures.runner import TwinRunner as TwinRunner
+from .techniques.architectures.runner import choose_architectures as choose_architectures
 from .techniques.checkpoint.steps import inspect_checkpoint as inspect_checkpoint
 from .techniques.checkpoint.steps import measure_checkpoint as measure_checkpoint
 from .techniques.checkpoint.steps import reload_checkpoint as reload_checkpoint

@@ -1,4 +1,4 @@
-"""A whole comparison, recording, proof, grammar report or scoreboard in one call."""
+"""A whole comparison, recording, proof, grammar report, scoreboard or survey of architectures in one call."""
 
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -21,6 +21,8 @@ from parity_lib.runtime.measure import measure
 from parity_lib.runtime.passes import Pass
 from parity_lib.runtime.prepare import choose_workload, tokenize
 from parity_lib.runtime.record import record
+from parity_lib.techniques.architectures.runner import PARAMETERS as SURVEY_PARAMETERS
+from parity_lib.techniques.architectures.runner import TwinRunner, choose_architectures
 from parity_lib.techniques.checkpoint.steps import (
     inspect_checkpoint,
     measure_checkpoint,
@@ -37,6 +39,7 @@ from parity_lib.techniques.scoreboard.runner import PlantRunner
 
 PROOF_DEFAULTS = {"candidate": "mlx", "max_tokens": 8}
 GRAMMAR_DEFAULTS = {"candidate": "mlx", "workload": "grammar", "dtype": "float32", "max_tokens": 32, "draft": "lookup"}
+SURVEY_DEFAULTS = {"candidate": "mlx", "dtype": "float32", "workload": "quick", "max_tokens": 6}
 SCOREBOARD_DEFAULTS = {"workload": "quick", "max_tokens": 8}
 
 
@@ -130,3 +133,14 @@ def check_faults(**parameters: Any) -> Result:
         return runner.evidence([runner.run(entry) for entry in chosen])
 
     return conclude(Settings(**SCOREBOARD_DEFAULTS | parameters), gather)
+
+
+def check_architectures(**parameters: Any) -> Result:
+    """Check a candidate on a miniature of each architecture. It takes that notebook's parameters and defaults."""
+    refuse_unknown(parameters, dict.fromkeys([*SURVEY_PARAMETERS, "out"]))
+
+    def gather(settings: Settings) -> Evidence:
+        chosen, runner = choose_architectures(settings), TwinRunner(settings)
+        return runner.evidence([runner.run(name) for name in chosen])
+
+    return conclude(Settings(**SURVEY_DEFAULTS | parameters), gather)

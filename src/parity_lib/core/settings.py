@@ -58,7 +58,9 @@ class Settings(BaseModel):
             refuse_unknown(given, all_parameters())
             given = _one_source(given) if "evidence" in given else given
             if given.get("candidate", "") is None:  # as in a notebook that has no default for it
-                raise ParityError('"candidate" is not set; give the URL of a running server, as in -p candidate URL')
+                raise ParityError(
+                    '"candidate" is not set; this notebook has no default for it, so give one, as in -p candidate URL'
+                )
             parts = [(plugin, plugin.parameters(**given)) for plugin in plugins() if plugin.parameters]
             given |= {name: getattr(part, name) for plugin, part in parts for name in parameters_of(plugin)}
         try:

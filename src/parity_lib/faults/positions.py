@@ -87,7 +87,7 @@ def rope_factor(site: Site, factor: float) -> None:
     _rebuild(site, False, factor=factor)
 
 
-@suspect("uses LongRoPE's long factors at every length, where the reference has the short ones up to its first context")
+@suspect("uses LongRoPE's long factors where the reference uses the short ones")
 def longrope_always_long(site: Site) -> None:
     _rebuild(site, None, short_factor=_scaled(site, "longrope")["long_factor"])
 

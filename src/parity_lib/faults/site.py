@@ -147,8 +147,9 @@ class Site:
         setattr(owner, name, value)
 
     def edit(self, module: Any, name: str, change: Callable[[Any], Any]) -> None:
-        """Give a module a changed copy of one of its parameters."""
-        self.set(module, name, torch.nn.Parameter(change(getattr(module, name).clone()), requires_grad=False))
+        """Give a module a changed copy of one of its tensors."""
+        changed = change((own := getattr(module, name)).clone())
+        self.set(module, name, torch.nn.Parameter(changed, False) if isinstance(own, torch.nn.Parameter) else changed)
 
     def before(self, module: Any, change: Callable[[tuple[Any, ...], dict[str, Any]], Any]) -> None:
         """`change(arguments, options)` returns the pair that the module gets instead, or None."""

@@ -13,10 +13,10 @@ import torch
 import transformers
 from safetensors.torch import load, save_file
 
-from parity_lib.common.errors import ParityError
+from parity_lib.common.errors import ParityError, suggest
 from parity_lib.engines.torch.model import loader_of, size
 from parity_lib.miniatures.mxfp4 import with_packed_experts
-from parity_lib.miniatures.published import is_known, published
+from parity_lib.miniatures.published import known_types, published
 from parity_lib.miniatures.shrink import Architecture, cannot_shrink, shrink
 from parity_lib.miniatures.sizes import TOKEN_IDS, VOCABULARY, Config
 from parity_lib.miniatures.tokenizer import TEMPLATE, TOOLS, tokenizer
@@ -47,7 +47,7 @@ def build(name: str, folder: Path, seed: int, changes: Config, trust_remote_code
     try:
         fill(model := architecture.model(small, "cpu"))
     except Exception as error:
-        raise cannot_shrink(error, stated, small) from error
+        raise cannot_shrink(error, stated, small, changes) from error
     if packing.get("quant_method") == "mxfp4":
         small["quantization_config"] = packing
     with warnings.catch_warnings(action="ignore"):  # of a complex buffer, which is not saved
@@ -59,14 +59,17 @@ def build(name: str, folder: Path, seed: int, changes: Config, trust_remote_code
 
 def _source(name: str, trust_remote_code: bool) -> tuple[Config, list[Path]]:
     """The config, and the files of its own code where that is to run."""
-    if is_known(name) and not Path(name).exists():
+    if name in known_types() and not Path(name).exists():
         return published(name), []
     found = find_config(name, trust_remote_code)
     if found.is_laya:
         raise ParityError(f'"{name}" is a laya checkpoint; a miniature is made of a transformers model')
-    if not trust_remote_code and "auto_map" in found.config and not is_known(found.config.get("model_type", "")):
-        raise ParityError("this model needs code of its own to run; if you trust it, set trust_remote_code to true")
-    return found.config, found.files(["*.py"]) if trust_remote_code else []
+    kind, code = str(found.config.get("model_type")), found.files(["*.py"]) if trust_remote_code else []
+    if kind not in transformers.CONFIG_MAPPING and not code:
+        if "auto_map" in found.config:
+            raise ParityError("this model needs code of its own to run; if you trust it, set trust_remote_code to true")
+        raise ParityError(f'transformers has no model_type "{kind}"; {suggest(kind, known_types())}')
+    return found.config, code
 
 
 def _maker(checkpoint: Checkpoint) -> Callable[..., Any]:

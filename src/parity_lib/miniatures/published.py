@@ -10,6 +10,7 @@ import transformers
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES as CAUSAL
 from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES as WITH_IMAGES
 from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES as MASKED
+from transformers.models.auto.modeling_auto import MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES as ENCODER_DECODERS
 
 from parity_lib.common.strict_yaml import parse, typed
 from parity_lib.miniatures.sizes import Config
@@ -24,16 +25,12 @@ def _table() -> dict[str, Config]:
 
 
 def causal_types() -> list[str]:
-    """Without the encoders that can be told to decode."""
-    return [name for name in CAUSAL if name not in MASKED and not _defaults(name).get("is_encoder_decoder")]
+    """Without the encoders and the halves of encoder-decoders that can be told to decode."""
+    return sorted(CAUSAL.keys() - MASKED.keys() - ENCODER_DECODERS.keys())
 
 
-def _defaults(model_type: str) -> dict[str, Any]:
-    return vars(transformers.CONFIG_MAPPING[model_type])
-
-
-def is_known(model_type: str) -> bool:
-    return any(model_type in each for each in (CAUSAL, WITH_IMAGES, MASKED))
+def known_types() -> list[str]:
+    return sorted({*CAUSAL, *WITH_IMAGES, *MASKED})
 
 
 def published(model_type: str) -> Config:

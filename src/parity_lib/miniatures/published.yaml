@@ -1,6 +1,6 @@
 # Where transformers' default config for an architecture is not like its checkpoints, or lacks a field that they have.
 # An entry is modelled on the checkpoint that its comment names, and was not compared with that file.
-# Every architecture that is not here takes the defaults.
+# Some have a shorter pattern of layers, to save time. Every architecture that is not here takes the defaults.
 
 afmoe: {num_key_value_heads: 2, num_shared_experts: 1, route_scale: 2.826, route_norm: true, score_func: sigmoid, mup_enabled: true}  # Trinity Mini
 apertus: {num_key_value_heads: 8, mlp_bias: false, post_norm: false, qk_norm: true}  # Apertus 8B
@@ -20,6 +20,7 @@ deepseek_v2:  # DeepSeek-V2
   max_position_embeddings: 163840
   rope_scaling: {type: yarn, factor: 40.0, beta_fast: 32.0, beta_slow: 1.0, mscale: 0.707, mscale_all_dim: 0.707, original_max_position_embeddings: 4096}
 deepseek_v3: &deepseek  # DeepSeek-V3
+  first_k_dense_replace: 1
   max_position_embeddings: 163840
   rope_scaling: {type: yarn, factor: 40.0, beta_fast: 32.0, beta_slow: 1.0, mscale: 1.0, mscale_all_dim: 1.0, original_max_position_embeddings: 4096}
 deepseek_v32: *deepseek
@@ -34,7 +35,9 @@ exaone4:  # EXAONE 4.0 32B
   rope_theta: 1000000.0
   rope_scaling: {rope_type: llama3, factor: 16.0, low_freq_factor: 1.0, high_freq_factor: 4.0, original_max_position_embeddings: 8192}
 exaone_moe: {head_dim: 128, num_key_value_heads: 8, sliding_window: 128, num_hidden_layers: 4, is_moe_layer: [false, true, true, true]}  # K-EXAONE
-falcon_h1:  # Falcon-H1 0.5B
+falcon_h1:  # Falcon-H1 0.5B, with the grouped norm of the 34B
+  mamba_rms_norm: true
+  mamba_n_groups: 2
   hidden_size: 1024
   head_dim: 64
   num_attention_heads: 8
@@ -53,17 +56,24 @@ falcon_h1:  # Falcon-H1 0.5B
   ssm_multipliers: [0.3535533905932738, 0.25, 0.3535533905932738, 0.5, 0.3535533905932738]
 gemma3:  # Gemma 3 4B
   vocab_size: 262208
-  text_config: {sliding_window: 1024, rope_scaling: {rope_type: linear, factor: 8.0}, rope_theta: 1000000.0, rope_local_base_freq: 10000.0}
-gemma3_text: {sliding_window: 512, num_key_value_heads: 1, sliding_window_pattern: 6, rope_theta: 1000000.0, rope_local_base_freq: 10000.0}  # Gemma 3 1B
+  text_config: {sliding_window_pattern: 3, sliding_window: 1024, rope_scaling: {rope_type: linear, factor: 8.0}, rope_theta: 1000000.0, rope_local_base_freq: 10000.0}
+gemma3_text: {sliding_window: 512, num_key_value_heads: 1, sliding_window_pattern: 3, rope_theta: 1000000.0, rope_local_base_freq: 10000.0}  # Gemma 3 1B
 gemma4:  # Gemma 4 E2B
   vocab_size: 262144
-  text_config: &gemma4 {global_head_dim: 512, num_kv_shared_layers: 18, use_double_wide_mlp: true, final_logit_softcapping: 30.0}
+  text_config: &gemma4
+    num_hidden_layers: 4
+    layer_types: [sliding_attention, full_attention, sliding_attention, full_attention]
+    intermediate_size: 6144
+    global_head_dim: 512
+    num_kv_shared_layers: 2
+    use_double_wide_mlp: true
+    final_logit_softcapping: 30.0
 gemma4_text: *gemma4
 gemma4_unified:
   vocab_size: 262144
-  text_config: {global_head_dim: 512, hidden_size_per_layer_input: 0, use_double_wide_mlp: false, final_logit_softcapping: 30.0}
+  text_config: {<<: *gemma4, hidden_size_per_layer_input: 0, num_kv_shared_layers: 0, use_double_wide_mlp: false}
 glm4_moe: {head_dim: 128, attention_bias: true, use_qk_norm: true, routed_scaling_factor: 2.5}  # GLM-4.5
-glm_moe_dsa: {topk_method: noaux_tc, scoring_func: sigmoid, moe_layer_freq: 1}  # GLM-5
+glm_moe_dsa: {first_k_dense_replace: 1, topk_method: noaux_tc, scoring_func: sigmoid, moe_layer_freq: 1}  # GLM-5
 gpt2: {n_ctx: 1024}
 gpt_bigcode: {n_inner: 3072}  # StarCoder
 gpt_neox: {rotary_emb_base: 10000, rotary_pct: 0.25}  # Pythia
@@ -82,20 +92,21 @@ granitemoe: *granite
 granitemoehybrid:  # Granite 4.0 H Tiny
   <<: *granite
   position_embedding_type: nope
-  num_hidden_layers: 6
-  layer_types: [mamba, mamba, mamba, mamba, mamba, attention]
+  num_hidden_layers: 2
+  layer_types: [mamba, attention]
 hunyuan_v1_dense:  # Hunyuan 7B
   head_dim: 128
   num_key_value_heads: 8
   max_position_embeddings: 32768
   rope_scaling: {type: dynamic, alpha: 1000.0, factor: 1.0}
 internlm3: {max_position_embeddings: 32768, rope_theta: 50000000.0, rope_scaling: {rope_type: dynamic, factor: 6.0}}  # InternLM3 8B
+jamba: {attn_layer_period: 3, attn_layer_offset: 2}
 kimi_linear:  # Kimi Linear 48B
-  num_hidden_layers: 4
+  num_hidden_layers: 2
   first_k_dense_replace: 1
   mla_use_nope: true
   rope_theta: 10000.0
-  linear_attn_config: {kda_layers: [1, 2, 3], full_attn_layers: [4], head_dim: 128, num_heads: 32, short_conv_kernel_size: 4}
+  linear_attn_config: {kda_layers: [1], full_attn_layers: [2], head_dim: 128, num_heads: 32, short_conv_kernel_size: 4}
 laguna: {num_hidden_layers: 4, layer_types: [full_attention, sliding_attention, sliding_attention, sliding_attention]}
 lfm2: {num_hidden_layers: 4, full_attn_idxs: [2], block_dim: 2560, block_ff_dim: 12288}  # LFM2 1.2B
 lfm2_moe: {num_hidden_layers: 4, layer_types: [conv, conv, full_attention, conv]}  # LFM2 8B-A1B
@@ -158,7 +169,11 @@ phimoe:  # Phi-3.5 MoE
   rope_scaling: {<<: *longrope, original_max_position_embeddings: 4096, short_mscale: 1.243163121016122, long_mscale: 1.243163121016122}
 qwen2: {num_key_value_heads: 4, rope_theta: 1000000.0, tie_word_embeddings: true}  # Qwen2.5 1.5B
 qwen3: {hidden_size: 1024, num_attention_heads: 16, num_key_value_heads: 8, rope_theta: 1000000.0, tie_word_embeddings: true}  # Qwen3 0.6B
+qwen3_5: &qwen3_5  # Qwen3.5
+  text_config: {full_attention_interval: 2, rope_parameters: {rope_type: default, rope_theta: 10000000.0, partial_rotary_factor: 0.25, mrope_section: [11, 11, 10], mrope_interleaved: true}}
+qwen3_5_moe: *qwen3_5
 qwen3_moe: {head_dim: 128, norm_topk_prob: true, rope_theta: 1000000.0}  # Qwen3 30B-A3B
+qwen3_next: {full_attention_interval: 2, rope_theta: 10000000.0}  # Qwen3-Next
 recurrent_gemma: {num_key_value_heads: 1}  # RecurrentGemma 2B
 solar_open: {partial_rotary_factor: 1.0, intermediate_size: 10240, first_k_dense_replace: 0}  # Solar Open 100B
 starcoder2: {sliding_window: 4096, max_position_embeddings: 16384}  # StarCoder2 3B

@@ -3,7 +3,7 @@
 import copy
 import json
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -52,7 +52,7 @@ def shrink(stated: Config, architecture: Architecture, changes: Config) -> Confi
         text_of(small).update(changes)
         parameters = size(architecture.model(small))
     except Exception as error:
-        raise cannot_shrink(error, stated, small) from error
+        raise cannot_shrink(error, stated, small, changes) from error
     if parameters > MOST_PARAMETERS:
         name = _heaviest(small, architecture)
         raise ParityError(
@@ -154,15 +154,16 @@ def _heaviest(small: Config, architecture: Architecture) -> str:
     return ".".join(min(unknown, key=lambda each: halved(*each))[0])
 
 
-def cannot_shrink(error: Exception, stated: Config, small: Config) -> ParityError:
-    """The field that the error names, or else the sizes that were left as they are and no longer fit the others."""
+def cannot_shrink(error: Exception, stated: Config, small: Config, changes: Config) -> ParityError:
+    """It names what the user set, or what the error names, or else the sizes that no rule changed."""
     if isinstance(error, ImportError):
         return ParityError(f"transformers needs another library for it: {foreign(error)}")
     words, before = set(re.findall(r"\w+", str(error))), dict(_numbers(stated))
     left = {path: value for path, value in _numbers(small) if before.get(path) == value and not rule_for(path[-1])}
-    named = [(name,) for name in text_of(small) if name in words and "_" in name]
-    suspects = (
-        [path for path in left if path[-1] in words]
+    named: list[tuple[str, ...]] = [(name,) for name in text_of(small) if name in words and "_" in name]
+    suspects: Sequence[tuple[str, ...]] = (
+        [(name,) for name in changes]
+        or [path for path in left if path[-1] in words]
         or named
         or [path for path, value in left.items() if str(value) in words]
         or [path for path in left if LOOKS_LIKE_A_WIDTH.search(path[-1]) or "heads" in path[-1]]

@@ -12,6 +12,8 @@ HIDDEN, HEADS, KV_HEADS = 128, 8, 2
 """Groups of 4 heads over 2, so that a mix-up of the two shows. MLX quantizes widths that 64 divides."""
 WIDE_HEAD, MLP, EXPERT = 32, 192, 64
 TRAINED_LENGTH, LEAST_CONTEXT, MOST_CONTEXT = 128, 1024, 8192
+RAMP_LENGTH = 1024
+"""Nothing switches at YaRN's original length, and under a shorter one its `beta_fast` would have no effect."""
 TOKEN_IDS = {"bos": 0, "cls": 0, "eos": 1, "sep": 1, "pad": 2, "mask": 3}
 
 HIDDEN_SIZE = "hidden_size|n_embd|n_embed|d_model|dim"
@@ -117,6 +119,10 @@ def _value_heads(value: int, scope: Scope) -> int:
     return min(keys, 2) * min(value // keys, 3)
 
 
+def _linear_value_width(value: int, scope: Scope) -> int:
+    return WIDE_HEAD * max(1, value // (scope.get("linear_key_head_dim") or value))
+
+
 def _experts(value: int, scope: Scope) -> int:
     return min(value, 16 if (scope.get(GROUPS) or 1) > 1 else 8)
 
@@ -131,7 +137,15 @@ def _length_scale(scope: Scope) -> float:
     if any("dynamic" in rope.get("rope_type", "") for rope in scope.ropes):
         return min(1, LEAST_CONTEXT / 2 / context)
     trained = next(filter(None, (rope.get("original_max_position_embeddings") for rope in scope.ropes)), None)
-    return min(1, max(TRAINED_LENGTH / trained, LEAST_CONTEXT / context) if trained else MOST_CONTEXT / context)
+    ramps = all(
+        rope.get("rope_type") in ("yarn", "default") and "llama_4_scaling_beta" not in rope for rope in scope.ropes
+    )
+    return min(
+        1,
+        max((RAMP_LENGTH if ramps else TRAINED_LENGTH) / trained, LEAST_CONTEXT / context)
+        if trained
+        else MOST_CONTEXT / context,
+    )
 
 
 def _length(value: int, scope: Scope) -> int:
@@ -164,7 +178,7 @@ RULES: dict[str, Rule] = {
     "qk_nope_head_dim": at_most(32),
     "qk_head_dim": at_most(48),
     "index_head_dim": at_most(32),
-    "index_n_heads": at_most(8),
+    "index_n_heads": at_most(32),  # with few, a ReLU gives many keys a score of exactly 0
     # Experts
     "(moe_)?num_(local_)?experts|n_routed_experts": _experts,
     "zero_expert_num": at_most(4),
@@ -176,7 +190,7 @@ RULES: dict[str, Rule] = {
     "mamba_d_ssm|lru_width": multiple_of_hidden(MLP),
     "mamba_(n|num)_heads": _state_heads,
     "mamba_(d_head|head_dim)|linear_(key_)?head_dim": lambda *_: WIDE_HEAD,
-    "linear_value_head_dim": lambda value, scope: WIDE_HEAD * max(1, value // (scope.get("linear_key_head_dim") or value)),
+    "linear_value_head_dim": _linear_value_width,
     "linear_num_(key_)?heads": at_most(2),
     "linear_num_value_heads": _value_heads,
     "(mamba_)?n_groups": at_most(2),
@@ -184,11 +198,11 @@ RULES: dict[str, Rule] = {
     "block_multiple_of|multiple_of": at_most(32),
     # Lengths. No two are equal, so that a port which reads the wrong one shows.
     f"(original_)?({CONTEXT})": _length,
-    "(sliding_|attention_)?window(_size)?|local_attention": crossed_at(24),
-    "index_topk": crossed_at(28),
-    "attention_chunk_size": crossed_at(40),
-    "floor_scale": crossed_at(48),
-    "(mamba_)?chunk_size|block_size": at_most(32),
+    "(sliding_|attention_)?window(_size)?|local_attention": crossed_at(12),
+    "index_topk": crossed_at(20),
+    "attention_chunk_size": crossed_at(14),
+    "floor_scale": crossed_at(18),
+    "(mamba_)?chunk_size|block_size": at_most(16),
     # A twin has no head that drafts.
     "num_nextn_predict_layers|num_mtp_(layers|modules)|mtp_num_hidden_layers": lambda *_: 0,
 }  # fmt: skip

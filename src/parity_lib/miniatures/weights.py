@@ -13,7 +13,8 @@ import torch
 from parity_lib.engines.torch.model import layer_stack
 from parity_lib.miniatures.sizes import VOCABULARY
 
-CLAMP = re.compile(r"swiglu_limit|clip_qkv")
+CLAMPS = {"swiglu_limit": r"(gate|up)_proj|\.w[13]\.", "clip_qkv": r"qkv|[qkv]_proj"}
+"""A field that limits activations, and the matrices that make them."""
 TOKENS = 64
 EMBEDDING_SIZE, LOGIT_SPREAD = 0.7, 3.0
 QUERY_GAIN = 1.5
@@ -26,11 +27,12 @@ OUTLIERS = 1 / 1024
 def fill(model: Any) -> None:
     """From torch's global generator."""
     config = model.config.get_text_config().to_dict()
-    clamp = min((value for name, value in config.items() if CLAMP.fullmatch(name) and value), default=None)
+    config |= config.get("attn_config") or {}
     centres = {name: round(float(tensor.mean())) for name, tensor in stored(model).items() if tensor.numel()}
     embeddings = model.get_input_embeddings().weight
     tables = {module.weight.data_ptr() for module in model.modules() if isinstance(module, torch.nn.Embedding)}
     for name, tensor in stored(model).items():
+        clamp = next((config.get(field) for field, matrices in CLAMPS.items() if re.search(matrices, name)), None)
         tensor.copy_(_random(name, tensor, clamp, tensor.data_ptr() in tables))
     ids = torch.randint(4, VOCABULARY, (1, TOKENS))
 
@@ -59,7 +61,7 @@ def stored(model: Any) -> dict[str, Any]:
     return {name: tensor for name, tensor in reversed(tensors.values()) if tensor.is_floating_point()}
 
 
-def _random(name: str, tensor: Any, clamp: float | None, is_table: bool) -> Any:
+def _random(name: str, tensor: Any, clamp: Any, is_table: bool) -> Any:
     noise, leaf = torch.randn(tensor.shape), name.rpartition(".")[2]
     if is_table:
         return EMBEDDING_SIZE * noise
@@ -74,7 +76,7 @@ def _random(name: str, tensor: Any, clamp: float | None, is_table: bool) -> Any:
     if tensor.squeeze().ndim < 2 or "norm" in name.split(".")[-2:][0]:  # a gain keeps its centre, which may be 0 or 1
         return tensor + 0.2 * noise
     values = noise / tensor.shape[-1] ** 0.5 * (QUERY_GAIN if re.search(r"\bq(_b)?_proj|query", name) else 1)
-    if clamp:  # a few large weights take some activations past it
+    if isinstance(clamp, int | float):  # a few large weights take some activations past it
         values += (torch.rand(tensor.shape) < OUTLIERS) * noise.sign() * clamp / 2
     return values
 

@@ -229,6 +229,8 @@ class _Recorder:
                 if output := each(candidate):
                     run.passes.append(output)
                     candidate.calls[output.pass_id] += candidate.worker.kernel_calls() - before
+                    for technique in live_techniques():
+                        technique.made(candidate, output)
             except EngineError as error:
                 errors[each.spec] = error
                 if isinstance(error, EngineLostError):

@@ -105,7 +105,7 @@ class Runner:
     """Given the shapes of the checkpoint's tensors, its own, dequantized."""
     weights_for_the_reference: Callable[[Checkpoint], Iterator[tuple[str, Any]]] | None = None
     """The same, for an engine that names them or lays them out otherwise."""
-    router_margins: Callable[[], Array] | None = None
+    router_margins: Callable[[], Array | None] | None = None
     """After `logits`, the closest call of a router at each position."""
     kernel_calls: Callable[[], Counter[str]] | None = None
     """The calls so far of each kernel. An engine that offers this promises a fast path, and must show calls."""

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from parity_lib.common.precision import Precision
 from parity_lib.core.checks.technique import Technique
 from parity_lib.core.evidence.inputs import Inputs
-from parity_lib.core.evidence.records import Evidence, Recording, Timing
+from parity_lib.core.evidence.records import Evidence, PassOutput, Recording, Timing
 from parity_lib.core.generation import Sampling
 from parity_lib.core.plugins import parse_engine, plugins
 from parity_lib.core.settings import Settings
@@ -53,6 +53,9 @@ class LiveTechnique(Technique):
 
     def begin(self, candidate: Candidate) -> None:
         """Before the passes at one precision."""
+
+    def made(self, candidate: Candidate, output: PassOutput) -> None:
+        """After each pass, the added ones too."""
 
     def finish(self, candidate: Candidate) -> None:
         """After the passes at one precision, while the model is still loaded."""

@@ -3,6 +3,7 @@
 import contextlib
 import inspect
 import io
+import pkgutil
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
@@ -10,7 +11,7 @@ from typing import Any
 
 import mlx.core as mx
 from mlx.utils import tree_flatten, tree_map_with_path
-from mlx_lm import utils
+from mlx_lm import models, utils
 from mlx_lm.generate import BatchGenerator, generate_step
 from mlx_lm.sample_utils import make_logits_processors, make_sampler
 
@@ -87,6 +88,11 @@ def cast(model: Any, dtype: Any) -> None:
     model.update(tree_map_with_path(narrowed, model.parameters()))
 
 
+def model_types() -> set[str]:
+    own = {module.name for module in pkgutil.iter_modules(models.__path__)}
+    return own | {name for name, module in utils.MODEL_REMAPPING.items() if module in own}
+
+
 def working_devices() -> list[str]:
     one, devices = mx.ones((2, 2)), {"gpu": mx.gpu, "cpu": mx.cpu}
     working = [
@@ -132,6 +138,8 @@ def adopt(model: Any) -> Runner:
     if any(each.name == "cache" or each.kind == each.VAR_KEYWORD for each in parameters):
         runner.generate = lambda prompts, sampling: generate(model, prompts, sampling)
         runner.driven, runner.framework, runner.order, runner.features = model, "mlx", ORDER, FEATURES
+        # mlx-lm's server asks the same, and takes one request at a time otherwise.
+        runner.batches = all(hasattr(each, "merge") for each in getattr(model, "make_cache", list)())
     return runner
 
 

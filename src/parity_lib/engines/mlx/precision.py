@@ -3,10 +3,13 @@
 That rounding belongs to the 16-bit run. Left in a finer one, it would be taken for a fault in the logic.
 """
 
+import importlib.util
 import inspect
+import re
 import types
 from collections.abc import Callable
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 from unittest import mock
 
@@ -19,6 +22,8 @@ from parity_lib.runtime.checkpoint import Checkpoint
 from parity_lib.runtime.hooks import replace_call
 
 HALVES = ("bfloat16", "float16")
+ROUNDED_CONSTANT = re.compile(rb"torch\.tensor\(.*dtype=torch\.bfloat16")
+IN_PLACE = ("__iadd__", "__isub__", "__imul__", "__itruediv__")
 
 
 def undo_rounding(model: Any, checkpoint: Checkpoint, precision: Precision | None) -> tuple[str, ...]:
@@ -31,12 +36,20 @@ def undo_rounding(model: Any, checkpoint: Checkpoint, precision: Precision | Non
             f"mlx-lm computes {len(names):,} of the tensors, such as {names[0]}, in the checkpoint's 16 bits as it "
             f"loads them. For the {precision} run, parity computed them in float32."
         )
-    for (owner, value), rounded in _restore_constants(model, getattr(mx, str(precision))).items():
+    constants = {} if _reference_rounds_too(checkpoint) else _restore_constants(model, getattr(mx, str(precision)))
+    for (owner, value), rounded in constants.items():
         notes.append(
             f"mlx-lm's {owner} rounds the constant {value:.6g} to {rounded:.6g} whatever the dtype. For the "
             f"{precision} run, parity kept it in {precision}."
         )
     return tuple(notes)
+
+
+def _reference_rounds_too(checkpoint: Checkpoint) -> bool:
+    """A few models define a constant in bfloat16, as it was in training. Their source is read, and not imported."""
+    package = importlib.util.find_spec("transformers")
+    folder = Path(str(package and package.origin)).with_name("models") / str(checkpoint.config.get("model_type"))
+    return any(ROUNDED_CONSTANT.search(file.read_bytes()) for file in folder.glob("modeling_*.py"))
 
 
 def _finer(dtype: Any, other: Any) -> bool:
@@ -83,7 +96,11 @@ def _computed_in_float32(checkpoint: Checkpoint) -> dict[str, Any]:
         stored.update({id(tensor): tensor for tensor in wide.values()})
         return wide
 
-    with mock.patch.object(mx, "load", load_widened):
+    def in_place(operation: Any) -> Any:
+        return lambda tensor, other: (stored.pop(id(tensor), None), operation(tensor, other))[1]
+
+    changing = {name: in_place(getattr(mx.array, name)) for name in IN_PLACE}
+    with mock.patch.object(mx, "load", load_widened), mock.patch.multiple(mx.array, **changing):
         return {name: tensor for name, tensor in _lazy_tensors(checkpoint).items() if id(tensor) not in stored}
 
 

@@ -3,7 +3,6 @@
 import inspect
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
-from contextvars import ContextVar
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -12,13 +11,14 @@ import torch
 import transformers
 from transformers.models.auto import modeling_auto as auto
 
-from parity_lib.common.arrays import Array, to_float32
+from parity_lib.common.arrays import Array
 from parity_lib.common.errors import ParityError
 from parity_lib.common.precision import Precision, coarsest
 from parity_lib.core.generation import Generation, Sampling
 from parity_lib.engines.torch import ATTENTIONS
 from parity_lib.engines.torch import weights as torch_weights
 from parity_lib.engines.torch.adapters import add_adapter, merge_adapter
+from parity_lib.engines.torch.choices import Choices
 from parity_lib.engines.torch.eager_rows import in_rows
 from parity_lib.engines.torch.gguf import round_activations
 from parity_lib.engines.torch.head import Head, logit_chunks
@@ -81,9 +81,11 @@ def load(request: Load) -> Runner:
     runner.eager = "compile" not in request.engine.options and stream is None
     if request.reordering == "shifted":
         runner.around = partial(in_rows, model)
-    if not request.engine.options:
-        runner.router_margins = _watch_routers(model)
-        if runner.logits and (last := model.get_output_embeddings()) is not None and request.dtype == "float32":
+    if not request.engine.options and request.dtype == "float32":
+        if not request.reordering and Choices.made_by(model):
+            choices = Choices(model)
+            runner.around, runner.router_margins = lambda: choices, choices.margins
+        if runner.logits and (last := model.get_output_embeddings()) is not None:
             head = Head(last, runner.logits)
             runner.head, runner.hidden_states = head, head.hidden_states
     return runner
@@ -194,29 +196,6 @@ def positions_are_relative(model: Any) -> bool:
     rope = getattr(model.config.get_text_config(), "rope_parameters", None)
     takes_positions = "position_ids" in inspect.signature(model.forward).parameters
     return bool(rope) and takes_positions and not any(kind in str(rope) for kind in ("dynamic", "longrope"))
-
-
-def _watch_routers(model: Any) -> Any:
-    """Keep the margin between the last expert that a router chose and the first that it did not."""
-    chosen = getattr(model.config.get_text_config(), "num_experts_per_tok", None)
-    routers = [module for module in model.modules() if type(module).__name__.endswith("Router")]
-    if not chosen or not routers:
-        return None
-    latest = ContextVar[dict[Any, Any]]("router logits")  # cases that walk together each have their own context
-
-    def keep(router: Any, _inputs: Any, output: Any) -> None:
-        latest.set(latest.get({}) | {router: output[0] if isinstance(output, tuple) else output})
-
-    def margins() -> Array | None:
-        scores = [score.float().flatten(0, -2) for score in latest.get({}).values() if score.shape[-1] > chosen]
-        if not scores:
-            return None
-        ranked = [score.topk(chosen + 1).values / score.square().mean(-1, keepdim=True).sqrt() for score in scores]
-        return to_float32(torch.stack([top[:, -2] - top[:, -1] for top in ranked]).amin(0))
-
-    for router in routers:
-        router.register_forward_hook(keep)
-    return margins
 
 
 def adopt(model: Any, position_shift: int = 0, keeps_cache: bool = True) -> Runner:

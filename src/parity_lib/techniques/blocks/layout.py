@@ -9,7 +9,7 @@ from parity_lib.runtime.hooks import Named
 from parity_lib.runtime.roles import role_of
 
 NUMBERED = re.compile(r"(.*?)(\d+)")
-EXPERTS = re.compile("expert|router|moe(block|layer|mlp|feedforward)?$", re.IGNORECASE)
+EXPERTS = re.compile("expert|router|indexer|moe(block|layer|mlp|feedforward)?$", re.IGNORECASE)
 ALIKE = 0.05
 """Two modules hold the same weights if their counts are within this share. A port may drop or fold a bias."""
 

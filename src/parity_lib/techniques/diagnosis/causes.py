@@ -8,9 +8,10 @@ import numpy as np
 from parity_lib.common.wording import count, figure
 from parity_lib.core.checks.analysis import Analysis
 from parity_lib.core.checks.inputs import renders_otherwise, shortest_mismatch
+from parity_lib.core.checks.slices import overall
 from parity_lib.core.evidence.records import Evidence
 from parity_lib.core.generation import shared_length
-from parity_lib.core.passes import ALONE, FORWARD
+from parity_lib.core.passes import ALONE, BATCH, FORWARD
 from parity_lib.core.verdicts import Check, Verdict, is_pass, worst
 from parity_lib.runtime.weights.diffs import Value
 from parity_lib.techniques.blocks.wording import constant_claim, measured_on
@@ -34,6 +35,7 @@ SIGNATURES = "signatures"
 MOST_LISTED = 3
 CLEAR = 4
 """A signature this many times the least that counts would hardly have been missed."""
+FURTHER = 2
 NOT_FINITE = 1e12
 ACCOUNTED_FOR_BY = {
     "norm epsilon": "epsilon",
@@ -86,6 +88,15 @@ def failure_of(evidence: Evidence, analyses: list[Analysis], checks: list[Check]
 
 def causes(evidence: Evidence, analyses: list[Analysis], checks: list[Check]) -> list[str]:
     """Likeliest first. A suspect is named only where it reproduces the candidate; all else is said as it was seen."""
+    return _causes(evidence, analyses, checks, brief=False)
+
+
+def findings(evidence: Evidence, analyses: list[Analysis], checks: list[Check]) -> list[str]:
+    """The causes without their proof, their place and their shortest case."""
+    return _causes(evidence, analyses, checks, brief=True)
+
+
+def _causes(evidence: Evidence, analyses: list[Analysis], checks: list[Check], brief: bool) -> list[str]:
     diagnosis = DIAGNOSIS.of(evidence)
     if diagnosis is None or not diagnosis.searched or worst(check.verdict for check in checks) != "different":
         return []
@@ -95,18 +106,21 @@ def causes(evidence: Evidence, analyses: list[Analysis], checks: list[Check]) ->
     lineup, thresholds = diagnosis.confirmation, DiagnosisThresholds.of(evidence.thresholds)
     trials = named(lineup, thresholds)
     located = [_location(diagnosis.location, thresholds)] if diagnosis.location else []
+    place = [] if brief else located
     seen = [*_only_in(failure), *_settings(diagnosis)]
     if diagnosis.tensors and not any(change.suspect == TENSORS for trial in trials[:1] for change in trial.changes):
         seen.append(f"{_tensors(diagnosis)}.")
     if lineup and trials and certain(diagnosis, trials[0]):
-        found += [*_named(diagnosis, lineup, trials, thresholds), *_constants(diagnosis, trials[0]), *seen, *located]
+        said = _claims(diagnosis, trials[0]) if brief else _named(diagnosis, lineup, trials, thresholds)
+        found += [*said, *_constants(diagnosis, trials[0]), *seen, *place]
     elif diagnosis.constants or (seen and not (failure.of_outputs or located)):
-        found += [*_constants(diagnosis, None), *seen, *located]
+        found += [*_constants(diagnosis, None), *seen, *place]
     elif lineup and trials:
-        found += [*located, *seen, _resembles(lineup, trials[0])]
+        found += [*place, *seen, _resembles(lineup, trials[0])]
     else:
-        found += [*located, *seen, _unknown(diagnosis)]
-    return [*found, _shortest(failure)]
+        found += [*place, *seen, _unknown(diagnosis)]
+    found += _worse_in_a_batch(failure)
+    return found if brief else [*found, _shortest(failure)]
 
 
 def spelt(value: Value) -> str:
@@ -165,19 +179,23 @@ def _only_in_chats(evidence: Evidence) -> bool:
     return all(case.kind != "text" for case in evidence.inputs.cases if case.id in (evidence.mismatches or {}))
 
 
+def _claims(diagnosis: Diagnosis, trial: SuspectTrial) -> list[str]:
+    suspects = [change for change in trial.changes if change.suspect != TENSORS]
+    tensors = [f"{_tensors(diagnosis)}."] if len(suspects) < len(trial.changes) else []
+    return tensors + ([f"The candidate {', and '.join(map(claim, suspects))}."] if suspects else [])
+
+
 def _named(
     diagnosis: Diagnosis, lineup: Lineup, trials: list[SuspectTrial], thresholds: DiagnosisThresholds
 ) -> Iterator[str]:
     best, found = trials[0], fit(lineup, trials[0])
     suspects = [change for change in best.changes if change.suspect != TENSORS]
-    parts = [_tensors(diagnosis)] if len(suspects) < len(best.changes) else []
-    parts += [f"The candidate {', and '.join(map(claim, suspects))}"] if suspects else []
     proof = (
         f"With {'that change' if len(best.changes) == 1 else 'those changes'} the reference reproduces it: the error "
         f"falls from {figure(found.error)} times the floor to {figure(found.left)}, in {lineup.precision}."
     )
     rough = [change.within for change in suspects if change.within and change.within >= 0.001]
-    yield " ".join([*(f"{part}." for part in parts), proof, *(f"The value is fitted, to {w:.1%}." for w in rough[:1])])
+    yield " ".join([*_claims(diagnosis, best), proof, *(f"The value is fitted, to {w:.1%}." for w in rough[:1])])
     if not suspects:
         yield "Beyond that, cause unknown: the outputs cannot tell what changed a tensor."
     for other in trials[1:]:
@@ -271,6 +289,19 @@ def _only_in(failure: Failure) -> Iterator[str]:
         yield "Only requests that reuse a cached prefix differ, so look at what the cache keeps and restores."
     elif spec.kind != "prefill" and FORWARD.id in fine:
         yield "The forward pass is within rounding and decoding is not, so look at the cache and the one-token step."
+
+
+def _worse_in_a_batch(failure: Failure) -> Iterator[str]:
+    """The search explains one pass, and a second fault may live in another."""
+    slices = failure.analysis.slices
+    alone, batch = (overall(slices[each.id], "logits") if each.id in slices else None for each in (ALONE, BATCH))
+    if failure.pass_.spec.batch > 1 or alone is None or batch is None:
+        return
+    if batch["verdict"] == "different" and batch["ratio"] > FURTHER * alone["ratio"]:
+        yield (
+            f"Decoding in a batch is further off, at {figure(batch['ratio'])} times the floor against "
+            f"{figure(alone['ratio'])} alone, so look also at padding, masks and the rows of the cache."
+        )
 
 
 def _shortest(failure: Failure) -> str:

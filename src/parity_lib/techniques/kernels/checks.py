@@ -8,6 +8,7 @@ from parity_lib.common.wording import count, figure
 from parity_lib.core.evidence.records import Comparison, Evidence
 from parity_lib.core.verdicts import Check, Verdict
 from parity_lib.techniques.kernels.evidence import (
+    CALLS_IN_PASS,
     INVARIANCE,
     KERNEL_USE,
     TRIALS,
@@ -38,7 +39,9 @@ def _engaged(comparison: Comparison, expected: bool, passing: Verdict) -> Check 
     name, use = f"kernels ran ({comparison.precision})", KERNEL_USE.of(comparison) or KernelUse(calls={})
     if not (total := total_calls(use)):
         return Check(name, "inconclusive", "no kernel ran, so this says nothing about the fast path")
-    if idle := [pass_.spec.name for pass_ in comparison.passes if not use.calls.get(pass_.pass_id)]:
+    if idle := [
+        each.spec.name for each in comparison.passes if not (use.calls.get(each.pass_id) or CALLS_IN_PASS.of(each))
+    ]:
         return Check(name, "inconclusive", f"no kernel ran in {' or '.join(idle)}: the path falls back there")
     left = [f"{module} ({', '.join(operations)})" for module, operations in use.left_in_torch.items()]
     still = f"; torch still computes in {', '.join(left)}" if left else ""

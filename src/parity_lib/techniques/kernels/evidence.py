@@ -63,3 +63,5 @@ TRIALS = Slot[list[KernelTrial]]("trials", list[KernelTrial], list)
 INVARIANCE = Slot[list[Invariance]]("invariance", list[Invariance], list)
 OF_KERNEL = Slot[bool]("of_kernel", bool, bool)
 """On a timing of one kernel against torch's own operation."""
+CALLS_IN_PASS = Slot[int]("kernel_calls", int, int)
+"""Of an added pass, which is made after the run's own count is closed."""

@@ -6,7 +6,7 @@ from parity_lib.core.checks.latency import latency_table
 from parity_lib.core.checks.reading import Reading
 from parity_lib.core.checks.result import Result
 from parity_lib.core.checks.technique import Judging
-from parity_lib.core.evidence.records import Evidence
+from parity_lib.core.evidence.records import Evidence, PassOutput
 from parity_lib.core.settings import Settings
 from parity_lib.core.verdicts import Check
 from parity_lib.runtime.candidate import Candidate
@@ -14,7 +14,7 @@ from parity_lib.runtime.runner import Addition
 from parity_lib.runtime.technique import LiveTechnique
 from parity_lib.techniques.kernels.checks import check_kernels, total_calls
 from parity_lib.techniques.kernels.counting import Counting, left_in_torch, promised
-from parity_lib.techniques.kernels.evidence import INVARIANCE, KERNEL_USE, OF_KERNEL, TRIALS, KernelUse
+from parity_lib.techniques.kernels.evidence import CALLS_IN_PASS, INVARIANCE, KERNEL_USE, OF_KERNEL, TRIALS, KernelUse
 
 
 def kernel_latency(result: Result) -> pd.DataFrame:
@@ -24,11 +24,15 @@ def kernel_latency(result: Result) -> pd.DataFrame:
 
 class Kernels(LiveTechnique):
     order = 50
-    slots = (KERNEL_USE, TRIALS, INVARIANCE, OF_KERNEL)
+    slots = (KERNEL_USE, CALLS_IN_PASS, TRIALS, INVARIANCE, OF_KERNEL)
     tables = (kernel_latency,)
 
     def additions(self, settings: Settings) -> list[Addition]:
         return [Counting()]
+
+    def made(self, candidate: Candidate, output: PassOutput) -> None:
+        if output.spec.added and (calls := candidate.calls[output.pass_id].total()):
+            CALLS_IN_PASS.put(output, calls)
 
     def finish(self, candidate: Candidate) -> None:
         """Nothing is kept for an engine that neither promised a kernel nor ran one."""

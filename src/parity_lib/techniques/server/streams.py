@@ -13,13 +13,15 @@ from parity_lib.techniques.server.evidence import StreamTrial
 from parity_lib.techniques.server.probes import TEXT
 
 GREEDY = Sampling(max_tokens=24)
+TAKING_TURNS = replace(GREEDY, frequency_penalty=2.0)
+"""The penalty makes forced tokens take turns."""
 TEXTS = {
     "emoji": "🦉🌋🧭 " * 4 + "🦉",
     "Japanese": "最終便は九時に出航します。" * 3 + "最終",
     "Russian": "Зимой река замерзает. " * 3 + "Зимой",
 }
-MOST_PROMPTS, PROMPT_WORDS = 4, 18
-"""For stop strings, since an answer may be too short or too uniform to hold one."""
+MOST_PROMPTS, PROMPT_WORDS, FORCED_WORDS = 4, 18, " the river and the harbour of that town"
+"""For stop strings, since an answer may be too short or too uniform to hold one. At last the words are forced."""
 REPEAT = "Repeat this, and say nothing else: "
 TWO_BYTES = "\u04f9\u07c7\u02ad"
 """Rare characters, for which a tokenizer is likely to spend a token on each byte."""
@@ -38,11 +40,13 @@ class Streams:
                 splits |= trial.splits
                 yield trial
         pairs = (tokens for each in TWO_BYTES if len(tokens := self.words.split(each, [])) == 2)
-        if not splits and (forced := next(pairs, None)):  # the penalty makes the two bytes take turns
-            ask = replace(self._ask(TEXT), forced=tuple(forced), sampling=replace(GREEDY, frequency_penalty=2.0))
+        if not splits and (forced := next(pairs, None)):
+            ask = replace(self._ask(TEXT), forced=tuple(forced), sampling=TAKING_TURNS)
             yield from self._compare("forced bytes", ask)
-        for text in (TEXT, *openings(0, MOST_PROMPTS)):
-            if stops := list(self._stops(self._ask(" ".join(text.split()[:PROMPT_WORDS])))):
+        asks = [self._ask(" ".join(text.split()[:PROMPT_WORDS])) for text in (TEXT, *openings(0, MOST_PROMPTS))]
+        varied = tuple(dict.fromkeys(self.words.split(FORCED_WORDS, [])))
+        for ask in (*asks, replace(asks[0], forced=varied, sampling=TAKING_TURNS)):
+            if stops := list(self._stops(ask)):
                 yield from stops
                 return
 

@@ -1,0 +1,1 @@
+"""One candidate on a miniature of each architecture."""

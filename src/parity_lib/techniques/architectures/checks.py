@@ -1,0 +1,49 @@
+"""The verdict over all architectures: it passes only if each of them ran and passed."""
+
+from collections.abc import Iterator
+
+from parity_lib.common.wording import count
+from parity_lib.core.checks.result import Result
+from parity_lib.core.checks.technique import Audit
+from parity_lib.core.evidence.records import Evidence
+from parity_lib.core.verdicts import Check, Verdict, is_pass, worst
+from parity_lib.techniques.architectures.evidence import Survey
+
+GROUPS: dict[Verdict | None, tuple[str, str]] = {
+    "different": ("differences", "different"),
+    "inconclusive": ("doubts", "inconclusive"),
+    None: ("not run", "could not run"),
+    "equivalent": ("passes", "equivalent"),
+    "identical": ("equal bits", "identical"),
+}
+LIMITS = [
+    "Each architecture was checked on one miniature, with random weights and one choice of settings.",
+    "That shows a port's logic. It does not show overflow, real weights, or kernels that only large shapes reach.",
+]
+
+
+def judge_survey(evidence: Evidence, survey: Survey) -> Result:
+    checks, counts = [], []
+    for verdict, (name, words) in GROUPS.items():
+        if twins := survey.having(verdict):
+            listed = ", ".join(twin.architecture for twin in twins)
+            checks.append(Check(name, verdict or "inconclusive", f"{len(twins)} of {len(survey.twins)}: {listed}"))
+            counts.append(f"{len(twins)} {words}")
+    sentence = (
+        f"On miniatures of {count(len(survey.twins), 'architecture')}, {evidence.candidate.engine} was checked against "
+        f"{evidence.reference.engine} in {evidence.settings.dtype}: {', '.join(counts)}."
+    )
+    return Result(evidence, worst(check.verdict for check in checks), sentence, checks, evidence.notes, [], [], LIMITS)
+
+
+def audit_survey(evidence: Evidence, survey: Survey) -> Audit:
+    """No logits are kept, so a verdict is held to the bounds that it rests on."""
+
+    def contradictions() -> Iterator[str]:
+        for twin in survey.twins:
+            limits = evidence.thresholds.ratio
+            shown = any(bounds.shown > limits[precision] for precision, bounds in twin.errors.items())
+            if shown and twin.verdict and is_pass(twin.verdict) and evidence.settings.budget is None:
+                yield f'the verdict "{twin.verdict}" on {twin.architecture} does not follow from its figures'
+
+    return Audit(list(contradictions()), ["the checks of each miniature, whose logits are not kept"])

@@ -1,0 +1,27 @@
+"""A report over architectures, as a table."""
+
+import pandas as pd
+
+from parity_lib.core.checks.result import Result
+from parity_lib.core.verdicts import because, is_pass
+from parity_lib.techniques.architectures.checks import GROUPS
+from parity_lib.techniques.architectures.evidence import SURVEY, Twin
+
+COLUMNS = ["architecture", "verdict", "error", "fails in", "block", "why"]
+
+
+def architectures(result: Result) -> pd.DataFrame:
+    """One row for each, failures first. `error` is the logit error in the worst pass, as a multiple of the floor."""
+    survey = SURVEY.of(result.evidence)
+    twins = [twin for verdict in GROUPS for twin in survey.having(verdict)] if survey else []
+    return pd.DataFrame(map(_row, twins), columns=COLUMNS)
+
+
+def _row(twin: Twin) -> tuple[object, ...]:
+    error = max((bounds.ratio for bounds in twin.errors.values()), default=None)
+    if twin.verdict is None or is_pass(twin.verdict):
+        return twin.architecture, twin.verdict or "could not run", error, "", "", twin.error or ""
+    failed = [check for check in twin.checks if check.verdict == twin.verdict]
+    crashes = [because([check]) for check in twin.checks if check.id == "crash"]
+    why = [*twin.causes, *crashes] or [because(failed)]
+    return twin.architecture, twin.verdict, error, failed[0].name.partition(" (")[0], twin.block or "", " ".join(why)
