@@ -20,6 +20,8 @@ EMBEDDING_SIZE, LOGIT_SPREAD = 0.7, 3.0
 QUERY_GAIN = 1.5
 LEAST_SAY, ROUNDS = 0.03, 8
 """A matrix grows until a change of all its values by x moves the outputs by this share of x."""
+OWN_SHARE, MOST_SAY = 0.25, 0.4
+"""Experts are alike but for this share, and have no more say than that. Or else a tie in a router wrecks a token."""
 OUTLIERS = 1 / 1024
 
 
@@ -75,10 +77,16 @@ def _random(name: str, tensor: Any, clamp: Any, is_table: bool) -> Any:
         return 0.2 * noise
     if tensor.squeeze().ndim < 2 or "norm" in name.split(".")[-2:][0]:  # a gain keeps its centre, which may be 0 or 1
         return tensor + 0.2 * noise
+    if _are_experts(name, tensor):
+        noise = noise[:1].flip(-1) + OWN_SHARE * noise
     values = noise / tensor.shape[-1] ** 0.5 * (QUERY_GAIN if re.search(r"\bq(_b)?_proj|query", name) else 1)
     if isinstance(clamp, int | float):  # a few large weights take some activations past it
         values += (torch.rand(tensor.shape) < OUTLIERS) * noise.sign() * clamp / 2
     return values
+
+
+def _are_experts(name: str, tensor: Any) -> bool:
+    return tensor.ndim == 3 and "conv" not in name
 
 
 def _size(tensor: Any) -> float:
@@ -138,12 +146,15 @@ def _give_each_a_say(model: Any, outputs: Callable[[], Any]) -> None:
     """A config's small multipliers are there for trained weights that are large."""
     path = layer_stack(model)[0]
     for _ in range(ROUNDS):
-        faint = [
-            model.get_parameter(name)
-            for name, say in says(model, outputs).items()
-            if 0 < say < LEAST_SAY and name.startswith(path) and name.endswith("weight")
-        ]
-        if not (matrices := [each for each in faint if each.ndim == 2 and min(each.shape) > 16]):
+        factors = {}
+        for name, say in says(model, outputs).items():
+            tensor = model.get_parameter(name)
+            is_matrix = tensor.ndim == 2 and min(tensor.shape) > 16 and name.endswith("weight")
+            if name.startswith(path) and is_matrix and 0 < say < LEAST_SAY:
+                factors[name] = 2.0
+            elif _are_experts(name, tensor) and say > MOST_SAY:
+                factors[name] = 0.5**0.5
+        if not factors:
             return
-        for matrix in matrices:
-            matrix *= 2
+        for name, factor in factors.items():
+            model.get_parameter(name).mul_(factor)

@@ -72,5 +72,7 @@ def _absent_passes(evidence: Evidence, first: Analysis) -> Iterator[str]:
         why = "the candidate has no generate" if decodable else "every case has decode set to false"
         yield from absent(ALONE, "Decoding was", why)
     elif BATCH.id not in first.positions and not any(item.row for pass_ in passes for item in pass_.items):
-        why = "only one case is decoded" if causal else "each case is scored alone"
+        several = sum(bool(case.decode) for case in evidence.inputs.cases) > 1 and not first.reading.gaps
+        why = "the candidate takes one prompt at a time" if several else "only one case is decoded"
+        why = why if causal else "each case is scored alone"
         yield from absent(BATCH, "Batches and their padding were", why)
