@@ -55,10 +55,14 @@ def survey(options):
     """The verdict and the seconds of each architecture that ran."""
     given = SURVEY_DEFAULTS | {"architectures": options.architectures or None, "seed": options.seed}
     runner, found = parity.TwinRunner(parity.Settings(**given | PARTS[options.part])), []
+    plain = parity.TwinRunner(parity.Settings(**given | {"candidate": "torch"}))
     for name in parity.choose_architectures(parity.Settings(**given)):
         start = processor_seconds()
         twin = runner.run(name)
         seconds = processor_seconds() - start
+        if options.part == "honest" and twin.verdict == "different" and plain.run(name).verdict == "different":
+            print(f"| {name} | transformers' own decoding is different |", flush=True)
+            continue
         why = [f"{check.name}: {check.reason}" for check in twin.checks if check.verdict == twin.verdict]
         shown = why[0] if twin.verdict in ("different", "inconclusive") else twin.error or ""
         print(f"| {name} | {twin.verdict} | {seconds:.1f} s | {shown} |", flush=True)

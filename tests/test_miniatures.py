@@ -169,3 +169,10 @@ class TestWhatCannotBeShrunk:
     def test_a_config_that_is_refused(self, twin, config, words):
         with pytest.raises(ParityError, match=words):
             twin(config)
+
+
+def test_a_buffer_that_the_config_decides_is_left_exact(tmp_path):
+    """MiniMax stores its tables of decay, and its decoding works them out from the slopes."""
+    assert parity_lib.check(
+        model=miniature("minimax", tmp_path), candidate="torch+eager", workload="quick", dtype="float32"
+    )

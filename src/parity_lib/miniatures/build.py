@@ -3,7 +3,6 @@
 import json
 import re
 import shutil
-import warnings
 from collections.abc import Callable
 from functools import cache, partial
 from pathlib import Path
@@ -20,7 +19,7 @@ from parity_lib.miniatures.published import known_types, published
 from parity_lib.miniatures.shrink import Architecture, cannot_shrink, shrink
 from parity_lib.miniatures.sizes import TOKEN_IDS, VOCABULARY, Config
 from parity_lib.miniatures.tokenizer import TEMPLATE, TOOLS, tokenizer
-from parity_lib.miniatures.weights import fill
+from parity_lib.miniatures.weights import fill, from_the_config
 from parity_lib.runtime.checkpoint import Checkpoint, find_config
 
 PACKING = ("quantization", "quantization_config")
@@ -45,13 +44,16 @@ def build(name: str, folder: Path, seed: int, changes: Config, trust_remote_code
     small = shrink(stated, architecture, changes)
     torch.manual_seed(seed)
     try:
-        fill(model := architecture.model(small, "cpu"))
+        exact = from_the_config(model := architecture.model(small, "cpu"))
+        fill(model)
     except Exception as error:
         raise cannot_shrink(error, stated, small, changes) from error
     if packing.get("quant_method") == "mxfp4":
         small["quantization_config"] = packing
-    with warnings.catch_warnings(action="ignore"):  # of a complex buffer, which is not saved
-        _save(model.to(getattr(torch, STORED_AS)), folder, packed="quantization_config" in small)
+    for name, tensor in (*model.named_parameters(), *model.named_buffers()):
+        if tensor.is_floating_point() and name not in exact:
+            tensor.data = tensor.data.to(getattr(torch, STORED_AS))
+    _save(model, folder, packed="quantization_config" in small)
     _write_config(folder, small | {key: STORED_AS for key in ("dtype", "torch_dtype") if key in small})
     _tokenizer(wrap=checkpoint.task != "causal").save_pretrained(folder)
     return size(model)

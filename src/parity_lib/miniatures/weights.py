@@ -30,7 +30,7 @@ def fill(model: Any) -> None:
     """From torch's global generator."""
     config = model.config.get_text_config().to_dict()
     config |= config.get("attn_config") or {}
-    centres = {name: round(float(tensor.mean())) for name, tensor in stored(model).items() if tensor.numel()}
+    centres = {name: round(float(tensor.mean())) for name, tensor in model.named_parameters() if tensor.numel()}
     embeddings = model.get_input_embeddings().weight
     tables = {module.weight.data_ptr() for module in model.modules() if isinstance(module, torch.nn.Embedding)}
     for name, tensor in stored(model).items():
@@ -57,10 +57,20 @@ def fill(model: Any) -> None:
     _sharpen(model, outputs, centres)
 
 
+def from_the_config(model: Any) -> dict[str, Any]:
+    """Buffers such as a table of decays. One that training sets starts with one value throughout."""
+    return {name: each for name, each in model.named_buffers() if each.numel() and (each != each.flatten()[0]).any()}
+
+
 def stored(model: Any) -> dict[str, Any]:
-    """Each floating-point tensor of a checkpoint, once."""
+    """Each floating-point tensor that training sets, once."""
+    computed = from_the_config(model)
     tensors = {tensor.data_ptr(): (name, tensor) for name, tensor in reversed(model.state_dict().items())}
-    return {name: tensor for name, tensor in reversed(tensors.values()) if tensor.is_floating_point()}
+    return {
+        name: tensor
+        for name, tensor in reversed(tensors.values())
+        if tensor.is_floating_point() and name not in computed
+    }
 
 
 def _random(name: str, tensor: Any, clamp: Any, is_table: bool) -> Any:

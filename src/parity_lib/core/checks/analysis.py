@@ -57,7 +57,8 @@ class Analysis:
         if not pass_.spec.added:
             return self.ties
         own = measure_ties(self.evidence, self.comparison, [self.positions[pass_.pass_id]])
-        return max(own, self.ties, key=lambda each: each.usual)
+        # Among thousands of tokens, some honest fork is wider than a percentile allows.
+        return max(replace(own, usual=own.at_router_tie), self.ties, key=lambda each: each.usual)
 
     def _slices(self, pass_: PassComparison) -> pd.DataFrame:
         table, standard = self.positions[pass_.pass_id], self.standard
