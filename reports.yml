@@ -53,6 +53,9 @@ runs:
     parameters:
       evidence: outputs/laya/evidence/laya.json
 
+  - notebook: architectures
+    expect: different  # docs/mlx-lm.md lists the differences
+
   - notebook: faults
 
   - name: faults-decoding

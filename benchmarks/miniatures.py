@@ -3,7 +3,7 @@
 Usage: python benchmarks/miniatures.py {honest,fault,time} [ARCHITECTURE ...] [--seed N]
 
 honest: in bfloat16, eager attention with one matrix product of each layer split in two.
-fault: one matrix product of one layer drops 8 columns. It has bfloat16 alone and hides its blocks.
+fault: one matrix product of one layer drops 8 columns. It has bfloat16 alone and, at first, hides its blocks.
 time: the processor time of building a miniature and checking mlx on it, with an empty cache.
 """
 
@@ -56,6 +56,7 @@ def survey(options):
     given = SURVEY_DEFAULTS | {"architectures": options.architectures or None, "seed": options.seed}
     runner, found = parity.TwinRunner(parity.Settings(**given | PARTS[options.part])), []
     plain = parity.TwinRunner(parity.Settings(**given | {"candidate": "torch"}))
+    visible = parity.TwinRunner(parity.Settings(**given | PARTS["fault"] | {"blocks": True}))
     for name in parity.choose_architectures(parity.Settings(**given)):
         start = processor_seconds()
         twin = runner.run(name)
@@ -63,6 +64,9 @@ def survey(options):
         if options.part == "honest" and twin.verdict == "different" and plain.run(name).verdict == "different":
             print(f"| {name} | transformers' own decoding is different |", flush=True)
             continue
+        if options.part == "fault" and twin.verdict == "inconclusive":
+            print(f"| {name} | needs its blocks |", flush=True)
+            twin = visible.run(name)
         why = [f"{check.name}: {check.reason}" for check in twin.checks if check.verdict == twin.verdict]
         shown = why[0] if twin.verdict in ("different", "inconclusive") else twin.error or ""
         print(f"| {name} | {twin.verdict} | {seconds:.1f} s | {shown} |", flush=True)

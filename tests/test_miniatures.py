@@ -29,6 +29,7 @@ LATENT = {
 }  # fmt: skip
 WRAPPER = {
     "model_type": "gemma3", "architectures": ["Gemma3ForConditionalGeneration"], "eos_token_id": [1, 106],
+    "image_token_index": 10,
     "text_config": {
         "model_type": "gemma3_text", "hidden_size": 2560, "intermediate_size": 10240, "num_hidden_layers": 34,
         "sliding_window": 1024, "rope_scaling": {"rope_type": "linear", "factor": 8.0},
@@ -80,6 +81,7 @@ class TestWhatItKeeps:
         assert megabytes(folder) < 8 and text.layer_types == ["sliding_attention"] * 5 + ["full_attention"]
         assert text.sliding_window < 20 and text.num_attention_heads > text.num_key_value_heads > 1
         assert text.head_dim * text.num_attention_heads != text.hidden_size
+        assert config_of(folder)["image_token_index"] >= text.vocab_size
         assert any(name.startswith("vision_tower") for name in load_file(folder / "model.safetensors"))
 
     def test_a_window_that_hides_nothing_stays_so_and_no_field_is_added(self, twin):

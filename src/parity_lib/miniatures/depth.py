@@ -4,12 +4,15 @@ import re
 from collections.abc import Hashable
 from typing import Any
 
-from parity_lib.engines.torch.model import layer_stack
+import torch
+
+from parity_lib.engines.torch.model import size
 from parity_lib.miniatures.sizes import Config
 
-DEPTH = re.compile("num_hidden_layers|n_layers?|num_layers|depth|conf_num_hidden_layers")
+DEPTH = re.compile("num_hidden_layers|n_layers?|num_layers|decoder_layers|depth|conf_num_hidden_layers")
 LISTS_OF_PLACES = re.compile(r"(?<!no_rope)_(layers|idxs|ids|indices|indexes)$")
 """Fields that list layers by their numbers."""
+MEDIA = re.compile("vis(ion|ual)|image|audio|vqmodel")
 FROM_THE_END = ("num_kv_shared_layers",)
 FEWEST, MOST_KINDS = 2, 4
 Traits = set[Hashable]
@@ -48,9 +51,16 @@ def _has_each_layer(name: str, value: Any, depth: int) -> bool:
     return is_sequence and len(value) == depth and not name.endswith(("_factor", "_section", "_limit", "_token_id"))
 
 
+def text_layers(model: Any) -> tuple[str, list[Any]]:
+    """The path and the members of the largest list of modules that is not for images or sound."""
+    lists = (each for each in model.named_modules() if isinstance(each[1], torch.nn.ModuleList))
+    path, stack = max((each for each in lists if not MEDIA.search(each[0])), key=lambda each: size(each[1]))
+    return path, list(stack)
+
+
 def traits(model: Any) -> list[Traits]:
     """What tells each layer from the others: its modules, their switches, and its place in the config's lists."""
-    layers = layer_stack(model.get_decoder() if hasattr(model.config, "text_config") else model)[1]
+    layers = text_layers(model)[1]
     config = model.config.get_text_config().to_dict()
     lists = {
         name: value

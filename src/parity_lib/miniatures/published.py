@@ -40,7 +40,7 @@ def published(model_type: str) -> Config:
     stated = _in_every_spelling(config, own)
     if "text_config" in stated:
         stated["text_config"] = _in_every_spelling(config.text_config, own.get("text_config", {}))
-    classes = (WITH_IMAGES, CAUSAL) if "text_config" in stated else (MASKED, CAUSAL)
+    classes = (WITH_IMAGES, CAUSAL) if "text_config" in stated else (MASKED, CAUSAL, WITH_IMAGES)
     return stated | {"architectures": [next(each[model_type] for each in classes if model_type in each)]}
 
 

@@ -5,6 +5,7 @@
 afmoe: {num_key_value_heads: 2, num_shared_experts: 1, route_scale: 2.826, route_norm: true, score_func: sigmoid, mup_enabled: true}  # Trinity Mini
 apertus: {num_key_value_heads: 8, mlp_bias: false, post_norm: false, qk_norm: true}  # Apertus 8B
 bailing_hybrid: {group_norm_size: 1}
+bamba: {attn_layer_indices: [1]}
 cohere2: {num_key_value_heads: 8, sliding_window_pattern: 4, max_position_embeddings: 131072}  # Command R7B
 dbrx:  # DBRX
   attn_config: {clip_qkv: 8.0, kv_n_heads: 8, rope_theta: 500000}
@@ -99,6 +100,7 @@ hunyuan_v1_dense:  # Hunyuan 7B
   num_key_value_heads: 8
   max_position_embeddings: 32768
   rope_scaling: {type: dynamic, alpha: 1000.0, factor: 1.0}
+hunyuan_v1_moe: {head_dim: 128, num_experts: 64, moe_topk: 8}
 internlm3: {max_position_embeddings: 32768, rope_theta: 50000000.0, rope_scaling: {rope_type: dynamic, factor: 6.0}}  # InternLM3 8B
 jamba: {attn_layer_period: 3, attn_layer_offset: 2}
 kimi_linear:  # Kimi Linear 48B
@@ -145,6 +147,7 @@ minicpm3:  # MiniCPM3 4B, whose two lists of factors are equal
     short_factor: &factors [1.06, 1.12, 1.26, 1.53, 2.1, 3.14, 4.94, 7.52, 10.48, 13.06, 14.86, 15.9, 16.47, 16.74, 16.88, 16.94]
     long_factor: *factors
 minimax_m2: {shared_intermediate_size: 0, rotary_dim: 64, partial_rotary_factor: 0.5}  # MiniMax-M2
+ministral: {head_dim: 128}
 nemotron: {num_key_value_heads: 8}  # Minitron 4B
 nemotron_h: {hybrid_override_pattern: "ME*-", num_hidden_layers: 4}  # Nemotron 3 Nano
 olmo3:  # Olmo 3 7B
@@ -168,6 +171,9 @@ phimoe:  # Phi-3.5 MoE
   rope_theta: 10000.0
   rope_scaling: {<<: *longrope, original_max_position_embeddings: 4096, short_mscale: 1.243163121016122, long_mscale: 1.243163121016122}
 qwen2: {num_key_value_heads: 4, rope_theta: 1000000.0, tie_word_embeddings: true}  # Qwen2.5 1.5B
+qwen2_5_vl: &qwen2_vl
+  text_config: {rope_parameters: {rope_type: default, rope_theta: 1000000.0, mrope_section: [16, 24, 24]}}
+qwen2_vl: *qwen2_vl
 qwen3: {hidden_size: 1024, num_attention_heads: 16, num_key_value_heads: 8, rope_theta: 1000000.0, tie_word_embeddings: true}  # Qwen3 0.6B
 qwen3_5: &qwen3_5  # Qwen3.5
   text_config: {full_attention_interval: 2, rope_parameters: {rope_type: default, rope_theta: 10000000.0, partial_rotary_factor: 0.25, mrope_section: [11, 11, 10], mrope_interleaved: true}}

@@ -167,7 +167,7 @@ def cannot_shrink(error: Exception, stated: Config, small: Config, changes: Conf
         or named
         or [path for path, value in left.items() if str(value) in words]
         or [path for path in left if LOOKS_LIKE_A_WIDTH.search(path[-1]) or "heads" in path[-1]]
-        or [path for path, value in _numbers(small) if before.get(path) != value]
+        or [path for path, value in _numbers(small) if before.get(path) != value and "vocab" not in path[-1]]
     )
     fields = " or ".join(f'"{".".join(path)}"' for path in suspects[:4])
     return ParityError(

@@ -20,6 +20,7 @@ HIDDEN_SIZE = "hidden_size|n_embd|n_embed|d_model|dim"
 HEAD_COUNT = "num_attention_heads|n_heads?|attention_heads|num_heads"
 CONTEXT = "max_position_embeddings|n_positions|n_ctx|max_seq_len|model_max_length|seq_length"
 GROUPS = "n_group|num_expert_group"
+MEDIA_TOKEN = re.compile(r"(image|video|audio|vision|[be]o[ia]).*_token_(id|index)")
 LOOKS_LIKE_A_WIDTH = re.compile(r"(size|dim|width|channels|rank)(_|$)")
 
 
@@ -93,9 +94,15 @@ def _head_width(value: int, scope: Scope) -> int:
         return WIDE_HEAD
     if value == scope.get("qk_rope_head_dim"):
         return small_value("qk_rope_head_dim", value, scope)
+    if value == (scope.get("qk_rope_head_dim") or 0) + (scope.get("qk_nope_head_dim") or 0):
+        return _latent_head_width(value, scope)
     usual = scope.get("head_dim") or value
     divides = usual * (scope.get(HEAD_COUNT) or 0) == scope.get(HIDDEN_SIZE)
     return max(8, round((HIDDEN // HEADS if divides else WIDE_HEAD) * value / usual / 8) * 8)
+
+
+def _latent_head_width(_: int, scope: Scope) -> int:
+    return scope.small("qk_rope_head_dim") + scope.small("qk_nope_head_dim")
 
 
 def _value_width(value: int, scope: Scope) -> int:
@@ -162,9 +169,9 @@ RULES: dict[str, Rule] = {
     HIDDEN_SIZE: lambda *_: HIDDEN,
     "(moe|expert)_.*(intermediate|hidden)_size": at_most(EXPERT),
     "shared_.*intermediate_size": at_most(2 * EXPERT),
-    "(.+_)?intermediate_size(_mlp)?|n_inner|ffn_(hidden_size|dim)|d_ff|dff|block_ff_dim|hidden_dim": (
-        multiple_of_hidden(MLP)
-    ),
+    "(.+_)?intermediate_size(_mlp)?|n_inner|ffn_hidden_size|d_?ff": multiple_of_hidden(MLP),
+    "(block_ff|hidden|mlp|(decoder_)?ffn)_dim": multiple_of_hidden(MLP),
+    "embed_dim": at_most(HIDDEN),
     "hidden_size_per_layer_input|laurel_rank": at_most(32),
     # Attention
     f"(swa_)?({HEAD_COUNT})(_per_layer)?": _heads,
@@ -175,10 +182,10 @@ RULES: dict[str, Rule] = {
     "q_lora_rank": at_most(96),
     "kv_lora_rank": at_most(64),
     "qk_rope_head_dim": at_most(16),
-    "qk_nope_head_dim": at_most(32),
-    "qk_head_dim": at_most(48),
+    "qk_nope_head_dim": lambda value, scope: min(value, 16 if value == scope.get("qk_rope_head_dim") else 32),
+    "qk_head_dim": _latent_head_width,
     "index_head_dim": at_most(32),
-    "index_n_heads": at_most(32),  # with few, a ReLU gives many keys a score of exactly 0
+    "index_(n|num)_heads": at_most(32),  # with few, a ReLU gives many keys a score of exactly 0
     # Experts
     "(moe_)?num_(local_)?experts|n_routed_experts": _experts,
     "zero_expert_num": at_most(4),
@@ -187,7 +194,7 @@ RULES: dict[str, Rule] = {
     "topk_group": _chosen_groups,
     # Recurrent state
     "(ssm_)?state_size|(mamba_)?d_state": at_most(32),
-    "mamba_d_ssm|lru_width": multiple_of_hidden(MLP),
+    "mamba_d_ssm|lru_width|attention_hidden_size": multiple_of_hidden(MLP),
     "mamba_(n|num)_heads": _state_heads,
     "mamba_(d_head|head_dim)|linear_(key_)?head_dim": lambda *_: WIDE_HEAD,
     "linear_value_head_dim": _linear_value_width,
@@ -216,6 +223,8 @@ def small_value(name: str, value: Any, scope: Scope) -> Any:
     """A list is taken to have such a value for each layer."""
     if name.endswith("_token_id") and name.removesuffix("_token_id") in TOKEN_IDS and value is not None:
         return TOKEN_IDS[name.removesuffix("_token_id")]
+    if MEDIA_TOKEN.fullmatch(name) and type(value) is int:  # no text may hold one
+        return value if value >= VOCABULARY else value + VOCABULARY
     if isinstance(value, list):
         return (
             _per_frequency(value, scope)

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from parity_lib.engines.torch.model import layer_stack
+from parity_lib.miniatures.depth import text_layers
 from parity_lib.miniatures.sizes import VOCABULARY
 
 CLAMPS = {"swiglu_limit": r"(gate|up)_proj|\.w[13]\.", "clip_qkv": r"qkv|[qkv]_proj"}
@@ -39,10 +39,10 @@ def fill(model: Any) -> None:
     ids = torch.randint(4, VOCABULARY, (1, TOKENS))
 
     def outputs() -> Any:
-        return model(input_ids=ids).logits
+        return model(input_ids=ids, **{"use_cache": False} if config.get("use_cache") else {}).logits
 
-    first = layer_stack(model)[1][0]
-    with _entering(first) as seen:
+    path, layers = text_layers(model)
+    with _entering(layers[0]) as seen:
         outputs()
         before = _size(seen[-1])
         embeddings *= 2
@@ -53,7 +53,7 @@ def fill(model: Any) -> None:
         for table in (each for each in model.parameters() if each.data_ptr() in tables):
             table *= _step(EMBEDDING_SIZE / before)
     _sharpen(model, outputs, centres)
-    _give_each_a_say(model, outputs)
+    _give_each_a_say(model, outputs, path)
     _sharpen(model, outputs, centres)
 
 
@@ -152,9 +152,8 @@ def says(model: Any, outputs: Callable[[], Any]) -> dict[str, float]:
     return {name: float((slope * tensor.detach()).norm()) for (name, tensor), slope in pairs if slope is not None}
 
 
-def _give_each_a_say(model: Any, outputs: Callable[[], Any]) -> None:
+def _give_each_a_say(model: Any, outputs: Callable[[], Any], path: str) -> None:
     """A config's small multipliers are there for trained weights that are large."""
-    path = layer_stack(model)[0]
     for _ in range(ROUNDS):
         factors = {}
         for name, say in says(model, outputs).items():
