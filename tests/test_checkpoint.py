@@ -294,11 +294,8 @@ def test_what_mlx_lm_s_converter_does_to_a_hybrid_is_no_fault(tmp_path, evidence
 
 
 def test_an_export_leaves_the_vision_tower_behind(tmp_path, evidence):
-    text = json.loads((Path(hybrids.untrained(tmp_path / "text")) / "config.json").read_text())["text_config"]
-    vision = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 64}
-    config = transformers.Qwen3_5Config(text_config=text, vision_config=vision, tie_word_embeddings=True)
-    whole = transformers.Qwen3_5ForConditionalGeneration(config).eval()
-    source = tiny.save(whole, transformers.AutoTokenizer.from_pretrained(tmp_path / "text"), tmp_path / "source")
+    source = parity.miniature("qwen3_5", tmp_path / "source")
+    whole = transformers.Qwen3_5ForConditionalGeneration.from_pretrained(source, dtype=torch.float32)
     folder = tmp_path / "export"
     parity.prepare_checkpoint(parity.Settings(model=source, export=folder, candidate="torch", dtype="float32"))
     assert not any("visual" in name for name in load_file(folder / "model.safetensors"))

@@ -3,6 +3,7 @@
 import json
 
 import pytest
+import tokenizers
 import torch
 import transformers
 from safetensors.torch import load_file
@@ -178,3 +179,10 @@ def test_a_buffer_that_the_config_decides_is_left_exact(tmp_path):
     assert parity_lib.check(
         model=miniature("minimax", tmp_path), candidate="torch+eager", workload="quick", dtype="float32"
     )
+
+
+@pytest.mark.parametrize("architecture", ["llama", "qwen2", "qwen3_5"])
+def test_tokenizer_json_is_the_tokenizer_that_transformers_builds(architecture, tmp_path):
+    built = transformers.AutoTokenizer.from_pretrained(miniature(architecture, tmp_path))
+    text, own = "In  2031,\n\n it's 400 m.", tokenizers.Tokenizer.from_file(str(tmp_path / "tokenizer.json"))
+    assert len(built) == 768 and built.encode(text) == own.encode(text).ids

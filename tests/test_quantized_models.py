@@ -29,27 +29,22 @@ SIZES = tiny.DECODER | {
     "hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "num_attention_heads": 2,
     "num_key_value_heads": 1, "head_dim": 32, "initializer_range": 0.1,
 }  # fmt: skip
-VISION = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
 BRIEF = {"dtype": "float32", "max_tokens": 2}
 
 
-def saved(config, folder, loader=transformers.AutoModelForCausalLM, **more):
+def saved(config, folder, **more):
     tiny.seed()
-    tiny.save(loader.from_config(config), tiny.tokenizer(), folder)
+    tiny.save(transformers.AutoModelForCausalLM.from_config(config), tiny.tokenizer(), folder)
     tiny.edit_json(folder / "config.json", **more)
     return str(folder)
 
 
 def qwen3_moe(folder):
-    experts = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
-    return saved(transformers.Qwen3MoeConfig(**SIZES, **experts), folder, rope_theta=100_000.0, num_experts=4)
+    return str(parity_lib.miniature("qwen3_moe", folder, seed=tiny.SEED))
 
 
 def gemma3(folder):
-    layers = {"layer_types": ["full_attention"] * 2, "query_pre_attn_scalar": 32, "rope_parameters": None}
-    config = transformers.Gemma3Config(text_config=SIZES | layers | {"tie_word_embeddings": True}, vision_config=VISION)
-    text = config.text_config.to_dict() | {"rope_theta": 1e6, "sliding_window_pattern": 1}
-    return saved(config, folder, text_config=text, vocab_size=tiny.VOCABULARY)
+    return str(parity_lib.miniature("gemma3", folder, seed=tiny.SEED))
 
 
 def with_doubled_rope(source, folder):
@@ -91,9 +86,7 @@ def test_a_budget_hides_no_fault_in_it(check, models, tmp_path):
 
 
 def test_a_wrapper_with_no_class_for_its_text(check, tmp_path):
-    text = SIZES | {"model_type": "mistral", "sliding_window": None}
-    config = transformers.Mistral3Config(text_config=text, vision_config=VISION | {"head_dim": 8})
-    model = saved(config, tmp_path / "mistral3", transformers.AutoModelForImageTextToText)
+    model = parity_lib.miniature("mistral3", tmp_path / "mistral3", seed=tiny.SEED)
     faulty = with_doubled_rope(Path(model), tmp_path / "rope")
     assert check("torch+eager", model=model, memory_gb=NOTHING_FITS, **BRIEF).verdict == "equivalent"
     assert check("torch+eager", model=model, candidate_model=faulty, **BRIEF).verdict == "different"
@@ -187,12 +180,8 @@ def edited(source, folder, change):
 
 
 def test_swapped_experts_are_no_quantization_whichever_is_the_model(check, tmp_path):
-    original = saved(
-        transformers.Qwen3MoeConfig(**SIZES, num_experts=8, num_experts_per_tok=2, moe_intermediate_size=64),
-        tmp_path / "moe",
-        rope_theta=1e5,
-        num_experts=8,
-    )
+    experts = transformers.Qwen3MoeConfig(**SIZES, num_experts=8, num_experts_per_tok=2, moe_intermediate_size=64)
+    original = saved(experts, tmp_path / "moe", rope_theta=1e5, num_experts=8)  # a miniature's experts are alike
     mlx_lm.convert(original, packed := str(tmp_path / "8bit"), quantize=True, q_bits=8, q_group_size=32)
     order = mx.array([1, 0, *range(2, 8)])
     swapped = edited(

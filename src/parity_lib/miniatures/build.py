@@ -27,7 +27,7 @@ WEIGHTS, STORED_AS = "model.safetensors", "bfloat16"
 PUBLISHED_AS_LOADED = ("qwen3_5_moe",)
 RENAMED = {"gpt2": (r"^transformer\.", ""), "kimi_linear": (r"block_sparse_moe(?=\.\w+_proj)", "mlp")}
 """The exceptions, where transformers saves tensors under other names than the published checkpoints have."""
-_tokenizer = cache(partial(tokenizer, VOCABULARY, template=TOOLS + TEMPLATE))
+_tokenizer = cache(partial(tokenizer, template=TOOLS + TEMPLATE))
 
 
 def build(name: str, folder: Path, seed: int, changes: Config, trust_remote_code: bool) -> int:
@@ -55,7 +55,7 @@ def build(name: str, folder: Path, seed: int, changes: Config, trust_remote_code
             tensor.data = tensor.data.to(getattr(torch, STORED_AS))
     _save(model, folder, packed="quantization_config" in small)
     _write_config(folder, small | {key: STORED_AS for key in ("dtype", "torch_dtype") if key in small})
-    _tokenizer(wrap=checkpoint.task != "causal").save_pretrained(folder)
+    _save_tokenizer(folder, wrap=checkpoint.task != "causal", trust_remote_code=trust_remote_code)
     return size(model)
 
 
@@ -91,6 +91,16 @@ def _save(model: Any, folder: Path, packed: bool) -> None:
     save_file(with_packed_experts(tensors) if packed else tensors, folder / WEIGHTS, {"format": "pt"})
     ids = {f"{token}_token_id": TOKEN_IDS[token] for token in ("bos", "eos", "pad")}
     transformers.GenerationConfig(**ids).save_pretrained(folder)
+
+
+def _save_tokenizer(folder: Path, wrap: bool, trust_remote_code: bool, size: int = VOCABULARY) -> None:
+    """For some models transformers rebuilds any tokenizer in their own class, and adds tokens. That one is saved."""
+    _tokenizer(size, wrap).save_pretrained(folder)
+    loaded = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
+    if size == VOCABULARY < len(loaded):
+        _save_tokenizer(folder, wrap, trust_remote_code, 2 * VOCABULARY - len(loaded))
+    else:
+        loaded.save_pretrained(folder)
 
 
 def _write_config(folder: Path, config: dict[str, Any]) -> None:
