@@ -147,3 +147,16 @@ def test_every_suspect_can_be_undone_where_a_norm_has_no_parameter(tmp_path):
     before = dict(model.named_parameters()).keys()
     assert sum(entry.applies(model) for entry in suspects().values()) > 3
     assert dict(model.named_parameters()).keys() == before
+
+
+def test_a_fault_in_late_steps_of_decoding_is_reached(folder):
+    def port(model, dtype):
+        def stuck(_module, _given, options):
+            if options["input_ids"].shape[1] == 1 and options.get("position_ids") is not None:
+                options["position_ids"] = options["position_ids"].clamp(max=128)
+
+        (loaded := stock(model, dtype)).register_forward_pre_hook(stuck, with_kwargs=True)
+        return loaded
+
+    assert parity_lib.check_architectures(candidate=port, architectures="llama").verdict == "different"
+    assert "The widest batch had" in " ".join(judge(load_evidence(folder)).limits)

@@ -165,6 +165,7 @@ class TestWhatCannotBeShrunk:
         [
             (GROUPED | {"model_type": "mine", "auto_map": {"AutoConfig": "mine.Config"}}, "trust_remote_code"),
             (GROUPED | {"model_type": "qwne2"}, 'no model_type "qwne2"; did you mean "qwen2"'),
+            ([], 'no field "model_type"'),
             (GROUPED | {"hidden_size": "wide"}, "hidden_size"),
             ({"model_type": "t5", "architectures": ["T5Model"]}, "parity checks causal and masked"),
         ],
@@ -186,3 +187,27 @@ def test_tokenizer_json_is_the_tokenizer_that_transformers_builds(architecture, 
     built = transformers.AutoTokenizer.from_pretrained(miniature(architecture, tmp_path))
     text, own = "In  2031,\n\n it's 400 m.", tokenizers.Tokenizer.from_file(str(tmp_path / "tokenizer.json"))
     assert len(built) == 768 and built.encode(text) == own.encode(text).ids
+
+
+class TestChanges:
+    def test_a_depth_cuts_the_lists_and_a_pattern_sets_the_depth(self, tmp_path):
+        small = config_of(miniature("gpt_oss", tmp_path, changes={"num_hidden_layers": 4}))
+        assert small["num_hidden_layers"] == len(small["layer_types"]) == 4
+        small = config_of(miniature("gemma2", tmp_path, changes={"layer_types": ["full_attention"] * 3}))
+        assert small["num_hidden_layers"] == 3 and "sliding_attention" not in small["layer_types"]
+
+    def test_each_spelling_of_a_field_is_set(self, tmp_path):
+        small = config_of(miniature("llama", tmp_path, changes={"rope_theta": 99.0, "rope_scaling.factor": 2.0}))
+        assert small["rope_parameters"] == small["rope_scaling"] | {"rope_theta": 99.0}
+        assert (small["rope_theta"], small["rope_scaling"]["factor"]) == (99, 2)
+        small = config_of(miniature("qwen3_moe", tmp_path, changes={"num_experts": 4}))
+        assert small["num_experts"] == small["num_local_experts"] == 4
+
+    @pytest.mark.parametrize("name", ["sliding_windw", "sliding_window.size"])
+    def test_a_field_that_is_not_there_is_refused(self, tmp_path, name):
+        with pytest.raises(ParityError, match=f'no field "{name}"'):
+            miniature("mistral", tmp_path, changes={name: 8})
+
+    def test_a_config_with_nulls_and_no_class(self, twin):
+        small = config_of(twin(GROUPED | {"text_config": None, "architectures": None}))
+        assert (small["num_hidden_layers"], small["architectures"]) == (2, ["Qwen2ForCausalLM"])

@@ -39,7 +39,7 @@ from parity_lib.techniques.scoreboard.runner import PlantRunner
 
 PROOF_DEFAULTS = {"candidate": "mlx", "max_tokens": 8}
 GRAMMAR_DEFAULTS = {"candidate": "mlx", "workload": "grammar", "dtype": "float32", "max_tokens": 32, "draft": "lookup"}
-SURVEY_DEFAULTS = {"candidate": "mlx", "dtype": "float32", "workload": "quick", "max_tokens": 6}
+SURVEY_DEFAULTS = {"candidate": "mlx", "dtype": "float32", "workload": "quick", "max_tokens": 6, "cross": 128}
 SCOREBOARD_DEFAULTS = {"workload": "quick", "max_tokens": 8}
 
 

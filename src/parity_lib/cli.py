@@ -166,7 +166,10 @@ def _miniature(options: argparse.Namespace) -> int:
     pairs = [each.partition("=") for each in options.set]
     if wrong := [name for name, _, value in pairs if not (name and value)]:
         raise ParityError(f'--set takes FIELD=VALUE, and got "{wrong[0]}"')
-    changes = {name: typed(parse(value)) for name, _, value in pairs}
+    try:
+        changes = {name: typed(parse(value)) for name, _, value in pairs}
+    except ParityError as error:
+        raise ParityError(f"a value of --set: {error}") from None
     folder = miniature(
         options.model, options.out, seed=options.seed, changes=changes, trust_remote_code=options.trust_remote_code
     )

@@ -15,7 +15,7 @@ from safetensors.torch import load, save_file
 from parity_lib.common.errors import ParityError, suggest
 from parity_lib.engines.torch.model import loader_of, size
 from parity_lib.miniatures.mxfp4 import with_packed_experts
-from parity_lib.miniatures.published import known_types, published
+from parity_lib.miniatures.published import known_types, published, with_a_class
 from parity_lib.miniatures.shrink import Architecture, cannot_shrink, shrink
 from parity_lib.miniatures.sizes import TOKEN_IDS, VOCABULARY, Config
 from parity_lib.miniatures.tokenizer import TEMPLATE, TOOLS, tokenizer
@@ -24,7 +24,7 @@ from parity_lib.runtime.checkpoint import Checkpoint, find_config
 
 PACKING = ("quantization", "quantization_config")
 WEIGHTS, STORED_AS = "model.safetensors", "bfloat16"
-PUBLISHED_AS_LOADED = ("qwen3_5_moe",)
+PUBLISHED_AS_LOADED, PUBLISHED_IN_MXFP4 = ("qwen3_5_moe",), ("gpt_oss",)
 RENAMED = {"gpt2": (r"^transformer\.", ""), "kimi_linear": (r"block_sparse_moe(?=\.\w+_proj)", "mlp")}
 """The exceptions, where transformers saves tensors under other names than the published checkpoints have."""
 _tokenizer = cache(partial(tokenizer, template=TOOLS + TEMPLATE))
@@ -50,6 +50,8 @@ def build(name: str, folder: Path, seed: int, changes: Config, trust_remote_code
         raise cannot_shrink(error, stated, small, changes) from error
     if packing.get("quant_method") == "mxfp4":
         small["quantization_config"] = packing
+    elif packing.get("mode") == "mxfp4" and config.model_type in PUBLISHED_IN_MXFP4:  # as MLX converted it
+        small["quantization_config"] = published(config.model_type)["quantization_config"]
     for name, tensor in (*model.named_parameters(), *model.named_buffers()):
         if tensor.is_floating_point() and name not in exact:
             tensor.data = tensor.data.to(getattr(torch, STORED_AS))
@@ -66,12 +68,14 @@ def _source(name: str, trust_remote_code: bool) -> tuple[Config, list[Path]]:
     found = find_config(name, trust_remote_code)
     if found.is_laya:
         raise ParityError(f'"{name}" is a laya checkpoint; a miniature is made of a transformers model')
+    if not isinstance(found.config, dict) or "model_type" not in found.config:
+        raise ParityError('its config.json has no field "model_type"')
     kind, code = str(found.config.get("model_type")), found.files(["*.py"]) if trust_remote_code else []
     if kind not in transformers.CONFIG_MAPPING and not code:
         if "auto_map" in found.config:
             raise ParityError("this model needs code of its own to run; if you trust it, set trust_remote_code to true")
         raise ParityError(f'transformers has no model_type "{kind}"; {suggest(kind, known_types())}')
-    return found.config, code
+    return with_a_class(found.config), code
 
 
 def _maker(checkpoint: Checkpoint) -> Callable[..., Any]:

@@ -41,12 +41,12 @@ def shortened(config: Config, depth: int, to: int) -> Config:
         if isinstance(value, list) and LISTS_OF_PLACES.search(name) and all(type(each) is int for each in value):
             first = int(depth in value or "attn_layers" in name or name == "kda_layers")
             return [each for each in value if each < to + first]
-        return value[:to] if _has_each_layer(name, value, depth) else value
+        return value[:to] if has_each_layer(name, value, depth) else value
 
     return {name: cut(name, value) for name, value in config.items()}
 
 
-def _has_each_layer(name: str, value: Any, depth: int) -> bool:
+def has_each_layer(name: str, value: Any, depth: int | None) -> bool:
     is_sequence = isinstance(value, list) or (isinstance(value, str) and name.endswith("_pattern"))
     return is_sequence and len(value) == depth and not name.endswith(("_factor", "_section", "_limit", "_token_id"))
 
@@ -65,7 +65,7 @@ def traits(model: Any) -> list[Traits]:
     lists = {
         name: value
         for name, value in config.items()
-        if _has_each_layer(name, value, len(layers)) and len(set(map(str, value))) <= MOST_KINDS
+        if has_each_layer(name, value, len(layers)) and len(set(map(str, value))) <= MOST_KINDS
         if not LISTS_OF_PLACES.search(name)
     }
     return [

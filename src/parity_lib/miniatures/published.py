@@ -13,6 +13,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_N
 from transformers.models.auto.modeling_auto import MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES as ENCODER_DECODERS
 
 from parity_lib.common.strict_yaml import parse, typed
+from parity_lib.miniatures.changes import older_rope
 from parity_lib.miniatures.sizes import Config
 
 TABLE = Path(__file__).with_name("published.yaml")
@@ -40,8 +41,18 @@ def published(model_type: str) -> Config:
     stated = _in_every_spelling(config, own)
     if "text_config" in stated:
         stated["text_config"] = _in_every_spelling(config.text_config, own.get("text_config", {}))
-    classes = (WITH_IMAGES, CAUSAL) if "text_config" in stated else (MASKED, CAUSAL, WITH_IMAGES)
-    return stated | {"architectures": [next(each[model_type] for each in classes if model_type in each)]}
+    return with_a_class(stated)
+
+
+def with_a_class(stated: Config) -> Config:
+    """A config that names none is taken for a language model's."""
+    kind, classes = (
+        stated["model_type"],
+        (WITH_IMAGES, CAUSAL) if stated.get("text_config") else (MASKED, CAUSAL, WITH_IMAGES),
+    )
+    return stated | {
+        "architectures": stated.get("architectures") or [each[kind] for each in classes if kind in each][:1]
+    }
 
 
 def _in_every_spelling(config: Any, own: Config) -> Config:
@@ -50,7 +61,5 @@ def _in_every_spelling(config: Any, own: Config) -> Config:
     stated |= {alias: stated[name] for alias, name in config.attribute_map.items() if name in stated}
     rope = stated.get("rope_parameters") or {}
     if "rope_type" in rope:
-        apart = {name: rope[name] for name in ("rope_theta", "partial_rotary_factor") if name in rope}
-        scaling = {name: value for name, value in rope.items() if name not in apart}
-        stated |= apart | {"rope_scaling": None if rope["rope_type"] == "default" else scaling}
+        stated |= older_rope(rope)
     return json.loads(json.dumps(stated | {name: each for name, each in own.items() if name not in config.sub_configs}))

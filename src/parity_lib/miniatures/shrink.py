@@ -3,8 +3,9 @@
 import copy
 import json
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence, Sized
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,11 +13,12 @@ import torch
 from parity_lib.common.errors import ParityError
 from parity_lib.common.privacy import foreign
 from parity_lib.engines.torch.model import size
-from parity_lib.miniatures.depth import FEWEST, depth_of, depths_to_try, shortened, traits
+from parity_lib.miniatures.changes import changed, text_of
+from parity_lib.miniatures.depth import DEPTH, FEWEST, depth_of, depths_to_try, has_each_layer, shortened, traits
 from parity_lib.miniatures.sizes import LOOKS_LIKE_A_WIDTH, Config, narrowed, rule_for
 
 MOST_PARAMETERS = 25_000_000
-WAY_OUT = "give it a small value yourself, as in --set {}=8"
+WAY_OUT = "give it a value that fits, with --set {}=VALUE"
 
 
 @dataclass(frozen=True)
@@ -37,23 +39,23 @@ class Architecture:
             return self.make(self.config(stated)).eval()
 
 
-def text_of(config: Config) -> Config:
-    return config.get("text_config") or config
-
-
 def shrink(stated: Config, architecture: Architecture, changes: Config) -> Config:
-    """`changes` are set last, in the text model's part."""
     full = architecture.filled(stated)
     small, wanted = narrowed(stated, full), narrowed(full, full)
     _add_defaults(small, wanted, full)
-    text_of(small).update(widths := {name: value for name, value in changes.items() if type(value) is not list})
+    change = partial(changed, full=wanted, aliases=architecture.config_class.attribute_map)
+    depth = depth_of(text_of(full))
+    patterns = {name: each for name, each in changes.items() if has_each_layer(name, text_of(full).get(name), depth)}
+    later = patterns | {name: each for name, each in changes.items() if DEPTH.fullmatch(name)}
+    layers = depth_of(later) or next((len(each) for each in patterns.values() if isinstance(each, Sized)), None)
+    small = change(small, changes={name: each for name, each in changes.items() if name not in later})
     try:
-        small = _shallow(_without_idle(small, stated, architecture, changes), architecture, depth_of(widths))
-        text_of(small).update(changes)
+        kept = {name for path in changes for name in path.split(".")}
+        small = change(_shallow(_without_idle(small, stated, architecture, kept), architecture, layers), changes=later)
         parameters = size(architecture.model(small))
     except Exception as error:
         raise cannot_shrink(error, stated, small, changes) from error
-    if parameters > MOST_PARAMETERS:
+    if parameters > MOST_PARAMETERS and not any(rule_for(name) or name in later for name in changes):
         name = _heaviest(small, architecture)
         raise ParityError(
             f'its config cannot be shrunk: no rule knows the field "{name}", which leaves it with {parameters:,} '
@@ -71,7 +73,7 @@ def _add_defaults(small: Config, wanted: Config, full: Config) -> None:
             _add_defaults(small[name], value, full[name])
 
 
-def _without_idle(small: Config, stated: Config, architecture: Architecture, kept: Config) -> Config:
+def _without_idle(small: Config, stated: Config, architecture: Architecture, kept: set[str]) -> Config:
     """Take out again each added field that the config class derives from the others."""
 
     def prune(part: Config, own: Config) -> None:
@@ -96,13 +98,15 @@ def _shallow(small: Config, architecture: Architecture, given: int | None) -> Co
     for name, tower in full.items():
         if name != "text_config" and isinstance(tower, dict) and (depth := depth_of(tower)):
             small[name] = shortened(_with_depth(small.get(name) or {}, tower), depth, 1)
-    if given or not (depth := depth_of(text_of(full))):
+    if not (depth := depth_of(text_of(full))):
         return small
 
     def cut_to(layers: int) -> Config:
         text = shortened(_with_depth(text_of(small), text_of(full)), depth, layers)
-        return small | {"text_config": text} if "text_config" in small else text
+        return small | {"text_config": text} if small.get("text_config") else text
 
+    if given:
+        return cut_to(given)
     whole = traits(architecture.model(small))
     for layers in depths_to_try(whole) if len(whole) == depth else [FEWEST]:
         candidate = cut_to(layers)
@@ -151,6 +155,7 @@ def _heaviest(small: Config, architecture: Architecture) -> str:
             return float("inf")
 
     unknown = [each for each in _numbers(architecture.filled(small)) if not rule_for(each[0][-1])]
+    unknown = [each for each in unknown if not DEPTH.fullmatch(each[0][-1])] or unknown
     return ".".join(min(unknown, key=lambda each: halved(*each))[0])
 
 

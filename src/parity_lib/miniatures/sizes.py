@@ -171,7 +171,7 @@ RULES: dict[str, Rule] = {
     "shared_.*intermediate_size": at_most(2 * EXPERT),
     "(.+_)?intermediate_size(_mlp)?|n_inner|ffn_hidden_size|d_?ff": multiple_of_hidden(MLP),
     "(block_ff|hidden|mlp|(decoder_)?ffn)_dim": multiple_of_hidden(MLP),
-    "embed_dim": at_most(HIDDEN),
+    "embed_dim|(projector|vision)_(in|out)put_dim": at_most(HIDDEN),
     "hidden_size_per_layer_input|laurel_rank": at_most(32),
     # Attention
     f"(swa_)?({HEAD_COUNT})(_per_layer)?": _heads,

@@ -16,7 +16,7 @@ from parity_lib.runtime.checkpoint import TORCH
 from parity_lib.runtime.host import open_worker
 from parity_lib.runtime.runner import Runner
 
-RECORD = "miniature.json"
+RECORD, WRITTEN = "miniature.json", "written_by_parity"
 
 
 def miniature(
@@ -44,7 +44,7 @@ def miniature(
             for file in _replaceable(folder):
                 file.unlink()
             folder.mkdir(parents=True, exist_ok=True)
-            (folder / RECORD).write_text(json.dumps(record | {"files": digest_files(Path(stage), files)}, indent=1))
+            (folder / RECORD).write_text(json.dumps(record | {WRITTEN: digest_files(Path(stage), files)}, indent=1))
             for file in files:
                 shutil.move(file, folder / file.name)
     return folder
@@ -62,7 +62,7 @@ def _replaceable(folder: Path) -> list[Path]:
         raise ParityError(f'"{folder}" is a file; give a new or empty folder')
     files = sorted(folder.glob("[!.]*"))
     try:
-        written = json.loads((folder / RECORD).read_bytes())["files"]
+        written = json.loads((folder / RECORD).read_bytes())[WRITTEN]
         files.remove(folder / RECORD)
     except (OSError, ValueError, KeyError, TypeError):
         written = {}

@@ -64,7 +64,7 @@ class Checkpoint:
     def config(self) -> dict[str, Any]:
         name = LAYA_CONFIG if self.is_laya else "config.json"
         try:
-            return json.loads((self.folder / name).read_text(encoding="utf-8"))
+            return json.loads((self.folder / name).read_bytes())
         except FileNotFoundError:
             bundled = sorted(path.parent.name for path in self.folder.glob(f"*/{LAYA_CONFIG}"))
             hint = f"; set subfolder to one of {', '.join(bundled)}" if bundled else ""

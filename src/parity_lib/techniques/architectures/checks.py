@@ -33,7 +33,14 @@ def judge_survey(evidence: Evidence, survey: Survey) -> Result:
         f"On miniatures of {count(len(survey.twins), 'architecture')}, {evidence.candidate.engine} was checked against "
         f"{evidence.reference.engine} in {evidence.settings.dtype}: {', '.join(counts)}."
     )
-    return Result(evidence, worst(check.verdict for check in checks), sentence, checks, evidence.notes, [], [], LIMITS)
+    verdict, limits = worst(check.verdict for check in checks), [*LIMITS, *_reach(survey)]
+    return Result(evidence, verdict, sentence, checks, evidence.notes, [], [], limits)
+
+
+def _reach(survey: Survey) -> list[str]:
+    """The miniatures get the same cases, so one stands for all. The table names what a single one left out."""
+    passes = survey.having("equivalent", "identical")
+    return [f"For {passes[0].architecture}, the limits are these.", *passes[0].limits] if passes else []
 
 
 def audit_survey(evidence: Evidence, survey: Survey) -> Audit:

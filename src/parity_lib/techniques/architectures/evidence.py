@@ -30,6 +30,8 @@ class Twin(BaseModel):
     """The first that stands out."""
     causes: list[str] = []
     limits: list[str] = []
+    gaps: list[str] = []
+    """What else a pass would have covered."""
 
     @property
     def verdict(self) -> Verdict | None:

@@ -12,6 +12,7 @@ from parity_lib.common.steps import step
 from parity_lib.core.checks.judge import judge
 from parity_lib.core.checks.result import Result
 from parity_lib.core.evidence.records import Evidence, Provenance
+from parity_lib.core.passes import ALONE, BATCH
 from parity_lib.core.plugins import engine_named, engines, parse_engine
 from parity_lib.core.settings import Settings
 from parity_lib.miniatures.twin import miniature
@@ -29,8 +30,8 @@ from parity_lib.techniques.diagnosis.causes import findings
 from parity_lib.techniques.diagnosis.steps import diagnose
 
 PARAMETERS = (
-    "candidate", "architectures", "shards", "shard", "dtype", "device", "workload", "limit", "max_tokens", "seed",
-    "timeout", "trust_remote_code",
+    "candidate", "architectures", "shards", "shard", "dtype", "device", "workload", "limit", "max_tokens", "cross",
+    "seed", "timeout", "trust_remote_code",
 )  # fmt: skip
 LONGEST_ERROR = 180
 
@@ -72,7 +73,7 @@ class TwinRunner:
 
     @step
     def __init__(self, settings: Settings) -> None:
-        self.settings, self.workload = settings, choose_workload(settings)
+        self.settings = settings
         self.first: Evidence | None = None
 
     @step
@@ -89,6 +90,7 @@ class TwinRunner:
                 return twin.model_copy(update={"error": self._why(error)})
         self.first = self.first or result.evidence
         twin.checks, twin.limits, twin.block = result.checks, result.limits, _block(result)
+        twin.gaps = _gaps(result)
         twin.causes = findings(result.evidence, result.analyses, result.checks)
         for precision, slices in result.slices().groupby("precision") if len(result.slices()) else ():
             overall = slices.query("facet == 'all' and metric == 'logits'")["ratio"]
@@ -96,8 +98,8 @@ class TwinRunner:
         return twin
 
     def _check(self, settings: Settings) -> Result:
-        inputs = tokenize(self.workload, settings)
-        return diagnose(judge(measure(record(self.workload, inputs, settings), inputs, settings)), settings)
+        inputs = tokenize(workload := choose_workload(settings), settings)
+        return diagnose(judge(measure(record(workload, inputs, settings), inputs, settings)), settings)
 
     def _why(self, error: Exception) -> str:
         """A library's words about random weights hold no secret. Those of a user's code may."""
@@ -126,6 +128,13 @@ class TwinRunner:
 def _for_all(side: Provenance) -> Provenance:
     of_code = {name: digest for name, digest in side.fingerprints.items() if name == "function"}
     return side.model_copy(update={"model": "miniatures", "fingerprints": of_code})
+
+
+def _gaps(result: Result) -> list[str]:
+    comparisons = result.evidence.comparisons[:1]
+    alone = any(each.find(ALONE.id) and not each.find(BATCH.id) for each in comparisons)
+    found = {"Batches were not checked.": alone, "Its blocks were not checked.": not judged(result.evidence)}
+    return [words for words, holds in found.items() if holds]
 
 
 def _block(result: Result) -> str | None:

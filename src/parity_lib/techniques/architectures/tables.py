@@ -20,7 +20,7 @@ def architectures(result: Result) -> pd.DataFrame:
 def _row(twin: Twin) -> tuple[object, ...]:
     error = max((bounds.ratio for bounds in twin.errors.values()), default=None)
     if twin.verdict is None or is_pass(twin.verdict):
-        return twin.architecture, twin.verdict or "could not run", error, "", "", twin.error or ""
+        return twin.architecture, twin.verdict or "could not run", error, "", "", twin.error or " ".join(twin.gaps)
     failed = [check for check in twin.checks if check.verdict == twin.verdict]
     crashes = [because([check]) for check in twin.checks if check.id == "crash"]
     why = [*twin.causes, *crashes] or [because(failed)]
