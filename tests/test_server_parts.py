@@ -253,7 +253,7 @@ def test_the_key_goes_to_the_server_alone_and_into_no_message(monkeypatch):
     ("parameters", "words"),
     [
         ({"candidate": URL}, '"dtype" is not set'),
-        ({"candidate": None, "dtype": None}, "give the URL of a running server"),
+        ({"candidate": None, "dtype": None}, "give one, as in -p candidate URL"),
         ({"candidate": "127.0.0.1:1", "dtype": "float32"}, "put http://"),
         ({"candidate": "http://me:pw@127.0.0.1:1", "dtype": "float32"}, "takes no login"),
         ({"candidate": "http://127.0.0.1:port", "dtype": "float32"}, "no valid host and port"),
