@@ -1,14 +1,16 @@
 """A figure that a notebook's cell draws itself, from a tidy table."""
 
+import colorsys
 import re
 from collections.abc import Iterator
 from typing import Any
 
 import pandas as pd
 from IPython.display import display
+from matplotlib.colors import to_rgb
 
 from parity_lib.display.pages import nothing
-from parity_lib.display.theme import LABEL_CHARACTERS, panels
+from parity_lib.display.theme import COLOURS, LABEL_CHARACTERS, panels
 
 
 def facets(
@@ -27,6 +29,19 @@ def facets(
     with panels(title, len(groups), height) as (plot, axes):
         yield from zip(axes, groups, strict=True)
     display(plot)
+
+
+def timed_runs(panel: Any, rows: pd.DataFrame, by: str = "path") -> None:
+    """For each value of the column `by`, a bar up to the median of `milliseconds`, and a dot for each run."""
+    runs = rows.groupby(by, sort=False)["milliseconds"]
+    for row, (name, times) in enumerate(runs):
+        colour = COLOURS.get(str(name), COLOURS["candidate"])
+        hue, lightness, saturation = colorsys.rgb_to_hls(*to_rgb(colour))
+        panel.barh(row, times.median(), color=colorsys.hls_to_rgb(hue, lightness, 0.75 * saturation), alpha=0.3)
+        panel.scatter(times, [row] * len(times), s=25, color=colour, linewidth=0, zorder=3)
+    panel.set_yticks(range(len(runs)), rows[by].unique())
+    panel.set(xlabel="milliseconds", ylim=(len(runs) - 0.5, -0.5))
+    panel.yaxis.grid(False)
 
 
 def _as_label(value: Any) -> Any:

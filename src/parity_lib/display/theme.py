@@ -10,13 +10,16 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+import lazy_loader
 import matplotlib as mpl
 import numpy as np
-import seaborn as sns
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, NullLocator
 from PIL import Image
+
+sns = lazy_loader.load("seaborn")
+"""Imported on first use: with scipy.stats it takes most of a second, and many reports draw nothing with it."""
 
 # From the Okabe-Ito palette, which readers with any common colour blindness can tell apart.
 COLOURS = {
@@ -32,6 +35,20 @@ FONT_POINTS = 10
 TITLE_CHARACTERS, LEGEND_CHARACTERS, LABEL_CHARACTERS = 58, 66, 26
 LINE_INCHES = 0.19
 PALETTE_COLOURS = 128
+SIZED = ("font.size", "axes.labelsize", "axes.titlesize", "xtick.labelsize", "ytick.labelsize", "legend.fontsize")
+STYLE: Any = {
+    **dict.fromkeys(SIZED, FONT_POINTS),
+    **dict.fromkeys(("text.color", "axes.labelcolor", "xtick.color", "ytick.color"), ".15"),
+    **dict.fromkeys(("figure.facecolor", "axes.facecolor", "patch.edgecolor"), "white"),
+    **dict.fromkeys(("axes.grid", "axes.axisbelow", "patch.force_edgecolor"), True),
+    **dict.fromkeys(("xtick.bottom", "ytick.left"), False),
+    **dict.fromkeys(("xtick.major.size", "ytick.major.size"), 0),
+    "axes.edgecolor": ".8",
+    "grid.color": "#e8e8e8",
+    "font.family": "sans-serif",
+    "font.sans-serif": ["Arial", "DejaVu Sans"],
+    "lines.solid_capstyle": "round",
+}
 
 
 class Plot(Figure):
@@ -42,7 +59,7 @@ class Plot(Figure):
 
     def _repr_png_(self) -> tuple[bytes, dict[str, int]]:
         """With a palette, which takes a third of the bytes."""
-        with mpl.rc_context(_style()):
+        with mpl.rc_context(STYLE):
             canvas = FigureCanvasAgg(self)
             canvas.draw()
         image, file = Image.fromarray(np.asarray(canvas.buffer_rgba())).convert("RGB"), io.BytesIO()
@@ -50,16 +67,10 @@ class Plot(Figure):
         return file.getvalue(), {"width": round(self.get_figwidth() * SHOWN_DPI)}
 
 
-def _style() -> Any:
-    texts = ("font.size", "axes.labelsize", "axes.titlesize", "xtick.labelsize", "ytick.labelsize", "legend.fontsize")
-    own = {"grid.color": "#e8e8e8", "xtick.major.size": 0, "ytick.major.size": 0}
-    return {**sns.axes_style("whitegrid"), **own, **dict.fromkeys(texts, FONT_POINTS)}
-
-
 @contextmanager
 def panels(title: str, count: int, height: float, beside: bool = False, **options: Any) -> Iterator[tuple[Plot, Any]]:
     """A stack of panels, each `height` inches tall, under a title that states the finding and over one legend."""
-    with mpl.rc_context(_style()):
+    with mpl.rc_context(STYLE):
         plot, lines = Plot(dpi=DPI, layout="constrained"), textwrap.wrap(title, TITLE_CHARACTERS)
         plot.suptitle("\n".join(lines), x=0.01, ha="left", fontsize=FONT_POINTS + 1, parse_math=False)
         axes = plot.subplots(*((1, count) if beside else (count, 1)), squeeze=False, **options).ravel()
