@@ -13,6 +13,7 @@ from parity_lib.core.checks.result import Result
 from parity_lib.core.checks.technique import techniques
 from parity_lib.core.plugins import engine_named, engines
 from parity_lib.core.verdicts import RULES
+from parity_lib.report.dependencies import statements
 
 ALWAYS = ("core", "runtime", "workloads")
 VIEWS = ("display/*", "techniques/*/views.py", "techniques/*/tables.py", "common/progress.py")
@@ -21,16 +22,13 @@ VIEWS = ("display/*", "techniques/*/views.py", "techniques/*/tables.py", "common
 
 def meaning(node: Any) -> Any:
     """A syntax tree as plain values. Empty fields are left out, since versions of Python differ in those."""
-    if isinstance(node, list):
-        return [meaning(each) for each in node if not _is_docstring(each)]
-    if not isinstance(node, ast.AST):
-        return repr(node)
-    fields = (
-        [name, meaning(value)]
-        for name, value in ast.iter_fields(node)
-        if value is not None and value != [] and name != "ctx"
-    )
-    return [type(node).__name__, *fields]
+    if isinstance(node, ast.AST):
+        found: list[Any] = [type(node).__name__]
+        for name in node._fields:
+            if name != "ctx" and (value := getattr(node, name)) is not None and value != []:
+                found.append([name, meaning(value)])
+        return found
+    return [meaning(each) for each in node if not _is_docstring(each)] if isinstance(node, list) else repr(node)
 
 
 def _is_docstring(node: Any) -> bool:
@@ -86,7 +84,7 @@ def _read(file: Path, _: Stamp) -> tuple[str, list[Path]]:
     if file.suffix != ".py":
         return fingerprint_file(file), []
     tree, names = ast.parse(file.read_bytes()), []
-    for node in ast.walk(tree):
+    for node in statements(tree):
         if isinstance(node, ast.ImportFrom) and node.module and node.module.startswith(f"{PACKAGE.name}."):
             names += [node.module, *(f"{node.module}.{alias.name}" for alias in node.names)]
     files = (PACKAGE.joinpath(*name.split(".")[1:]).with_suffix(".py") for name in names)

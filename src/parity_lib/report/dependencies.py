@@ -27,10 +27,15 @@ MODULE = "module "
 class Dependencies:
     paths: dict[str, Path] = field(default_factory=dict)
     """Files and folders, under a label that is the same on any machine: mostly the path as the entry gives it."""
-    libraries: dict[str, str] = field(default_factory=dict)
-    """The builds of the installed libraries that the engines and the user's code import."""
+    installed: set[str] = field(default_factory=set)
+    """The installed libraries that the engines and the user's code import."""
     unknown: list[str] = field(default_factory=list)
     """Why something else may have changed unseen."""
+
+    @property
+    def libraries(self) -> dict[str, str]:
+        """The build of each of those."""
+        return {f"{MODULE}{name}": _build(name) for name in self.installed}
 
     def add(self, path: Path, beside: Path | None = None, label: str | None = None) -> None:
         """With `beside`, it is code, and what it imports is looked for in that folder first."""
@@ -49,7 +54,7 @@ class Dependencies:
         except (SyntaxError, ValueError):
             self.unknown.append(f"what {origin} imports cannot be read")
             return
-        for node in ast.walk(tree):
+        for node in statements(tree):
             if isinstance(node, ast.Import):
                 for alias in node.names:
                     self.add_module(alias.name, origin, beside)
@@ -76,8 +81,8 @@ class Dependencies:
     def add_installed(self, name: str, beside: Path | None = None) -> bool:
         """Whether Python's search path has it."""
         places = _places(name)
-        if any(INSTALLED & set(place.parts) for place in places) and name in _distributions():
-            self.libraries[f"{MODULE}{name}"] = _build(name)
+        if any(INSTALLED & set(place.parts) for place in places) and _is_distributed(name):
+            self.installed.add(name)
             return True
         places = [place for place in places if place.resolve() != Path(name).resolve()]  # that one can travel
         for number, place in enumerate(places):
@@ -86,6 +91,14 @@ class Dependencies:
 
     def files(self) -> Iterator[Path]:
         return (file for path in self.paths.values() for file in files_of(path))
+
+
+def statements(node: ast.AST) -> Iterator[ast.AST]:
+    """At any depth, without the expressions in them."""
+    for name in ("body", "handlers", "cases", "orelse", "finalbody"):
+        for each in getattr(node, name, ()):
+            yield each
+            yield from statements(each)
 
 
 def _provides(file: Path, module: str) -> bool:
@@ -103,6 +116,11 @@ def _places(name: str) -> list[Path]:
     return [Path(place) for place in spec.submodule_search_locations or [spec.origin or ""] if place]
 
 
+def _is_distributed(name: str) -> bool:
+    """Most libraries go by their module's name, which saves reading every library's list of files."""
+    return any(metadata.distributions(name=name)) or name in _distributions()
+
+
 @cache
 def _distributions() -> dict[str, list[str]]:
     return dict(metadata.packages_distributions())
@@ -110,7 +128,7 @@ def _distributions() -> dict[str, list[str]]:
 
 def _build(name: str) -> str:
     """The version, and a digest of the installer's hashes: a fork or a local package changes under one version."""
-    found = [metadata.distribution(library) for library in sorted(set(_distributions()[name]))]
+    found = [metadata.distribution(library) for library in sorted(set(_distributions().get(name, [name])))]
     records = [line for each in found for line in (each.read_text("RECORD") or "").splitlines()]
     hashes = sorted(line for line in records if line.startswith(name) and not re.search(r"\.pyc,|\.dist-info/", line))
     return f"{found[0].version} ({fingerprint_value(hashes)[:12]})"
