@@ -1,6 +1,7 @@
 """Intervals that count cases, not tokens, as the independent observations."""
 
 import numpy as np
+import pandas as pd
 from scipy import special
 
 from parity_lib.common.arrays import Array
@@ -8,11 +9,14 @@ from parity_lib.core.thresholds import Thresholds
 
 
 class Slicing:
-    """Rows sorted into slices by their label, and within a slice into groups that are independent of each other."""
+    """Rows sorted into slices by their label, and within a slice into groups that are independent of each other.
+
+    The slices are in the order of their first rows.
+    """
 
     def __init__(self, labels: Array, groups: Array) -> None:
-        self.labels, first, self.slice_of_row = np.unique(labels, return_index=True, return_inverse=True)
-        self.order = np.argsort(first)
+        self.slice_of_row = pd.factorize(labels, use_na_sentinel=False)[0]
+        self.first_rows = np.unique(self.slice_of_row, return_index=True)[1]
         cells, self.cell_of_row = np.unique(self.slice_of_row * (groups.max() + 1) + groups, return_inverse=True)
         self.slice_of_cell = cells // (groups.max() + 1)
         self.positions, self.cases = np.bincount(self.slice_of_row), np.bincount(self.slice_of_cell)
@@ -35,8 +39,10 @@ class Slicing:
         within = np.minimum(3 * floors**2 / self.total(floor**2), self.positions)
         between = thresholds.case_freedom * floors**2 / np.bincount(self.slice_of_cell, case_floors**2)
         freedom = 1 / (1 / within + 1 / between)
+        # A quantile is slow to compute, and thousands of single positions have the same few degrees of freedom.
+        distinct, which = np.unique(freedom, return_inverse=True)
 
-        high = errors / floors * special.fdtri(freedom, freedom, thresholds.confidence)
+        high = errors / floors * special.fdtri(distinct, distinct, thresholds.confidence)[which]
         for index in np.flatnonzero(self.cases >= thresholds.fewest_cases):
             cells = self.slice_of_cell == index
             high[index] = max(
@@ -46,7 +52,7 @@ class Slicing:
         # Rounding has heavy tails, so any slice may by chance hold one row as bad as the floor's worst.
         generous = floors + worst_floor
         # That sum cannot be small by bad luck, so it counts as better known than its own freedom says.
-        chance = 1 / special.fdtri(freedom + thresholds.spare_freedom, freedom, false_alarm / len(floors))
+        chance = 1 / special.fdtri(distinct + thresholds.spare_freedom, distinct, false_alarm / len(floors))[which]
         squares = {
             "ratio": errors / floors,
             "low": self.total(proof) / generous / chance,
@@ -54,8 +60,7 @@ class Slicing:
             "lenient": errors / generous,
         }
         columns = {name: np.sqrt(values) for name, values in squares.items()}
-        columns |= {"slice": self.labels, "positions": self.positions, "cases": self.cases, "freedom": freedom}
-        return {name: values[self.order] for name, values in columns.items()}
+        return columns | {"row": self.first_rows, "positions": self.positions, "cases": self.cases, "freedom": freedom}
 
 
 def clustered_ratio(numerators: Array, denominators: Array, confidence: float) -> tuple[float, float]:

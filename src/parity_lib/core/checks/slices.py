@@ -1,11 +1,13 @@
 """The error as a multiple of the floor, over all positions and in each region where a fault might live alone."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
+from parity_lib.common.arrays import Array
 from parity_lib.common.precision import Precision
 from parity_lib.common.wording import count, figure
 from parity_lib.core.checks.intervals import Slicing
@@ -39,6 +41,18 @@ class Standard:
     """In 16 bits rounding alone can wreck a position, so the worst one is no proof of a fault."""
 
 
+@dataclass(frozen=True)
+class Facet:
+    """One way to divide rows into slices."""
+
+    keys: Array
+    """For each row, what logic reads of its slice."""
+    words: Callable[[int], str]
+    """Those for the slice of a row."""
+    labels: Array | None = None
+    """What the rows of a slice share, if that is more than their key."""
+
+
 def worst_floors(tables: list[pd.DataFrame]) -> pd.Series:
     return pd.concat([table.filter(like="_floor").mul(table["weight"], axis=0) for table in tables]).max()
 
@@ -56,26 +70,33 @@ def slice_ratios(table: pd.DataFrame, spec: PassSpec, standard: Standard, prove:
         return pd.DataFrame(columns=COLUMNS)
     groups, weight = table["group"].to_numpy(), table["weight"].to_numpy()
     facets = _facets(table, spec)
-    slicings = {facet: Slicing(np.asarray(labels, str), groups) for facet, (_, labels) in facets.items()}
-    keys = {facet: dict(zip(labels, values, strict=True)) for facet, (values, labels) in facets.items()}
-    tests = [(facet, metric) for facet in slicings for metric in metrics]
+    slicings = {
+        name: Slicing(each.keys if each.labels is None else each.labels, groups) for name, each in facets.items()
+    }
+    divided = [name for name, each in slicings.items() if name == "all" or len(each.first_rows) > 1]
+    tests = [(facet, metric) for facet in divided for metric in metrics]
     tests += [("all", f"band{band}") for band in range(BANDS) if f"band{band}" in table]
+    weighted = {
+        metric: (table[metric].to_numpy() * weight, table[f"{metric}_floor"].to_numpy() * weight)
+        for metric in {metric for _, metric in tests}
+    }
 
     parts = []
     for facet, metric in tests:
-        error, floor = table[metric].to_numpy() * weight, table[f"{metric}_floor"].to_numpy() * weight
+        error, floor = weighted[metric]
         proof = error.copy()
         if standard.forgives_one:
             proof[error.argmax()] = min(error.max(), floor[error.argmax()])
         worst_floor, false_alarm = standard.worst_floors[f"{metric}_floor"], thresholds.false_alarm / len(tests)
         found = slicings[facet].ratios(error, proof, floor, worst_floor, false_alarm, thresholds)
-        found["key"] = np.array([keys[facet][label] for label in found["slice"]], object)
+        if facet == ONE_POSITION:
+            found = {name: values[[found["low"].argmax()]] for name, values in found.items()}
+        found["key"] = facets[facet].keys[found["row"]].astype(object)
+        found["slice"] = np.array([facets[facet].words(row) for row in found["row"]])
         if metric not in METRICS:
             found["key"] = np.array([int(metric[-1])], object)
             found["slice"] = np.array([f"in quarter {int(metric[-1]) + 1} of the vocabulary"])
             facet, metric = "vocabulary", "logits"
-        kept = [found["low"].argmax()] if facet == ONE_POSITION else slice(None)
-        found = {name: values[kept] for name, values in found.items()}
         parts.append(found | {"facet": np.full(len(found["low"]), facet), "metric": np.full(len(found["low"]), metric)})
 
     slices = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
@@ -88,31 +109,34 @@ def slice_ratios(table: pd.DataFrame, spec: PassSpec, standard: Standard, prove:
     return pd.DataFrame({name: slices[name] for name in COLUMNS})
 
 
-def _facets(table: pd.DataFrame, spec: PassSpec) -> dict[str, tuple[list[Any], list[str]]]:
-    """For each row and facet, its slice's key, which logic reads, and the words for that."""
+def _facets(table: pd.DataFrame, spec: PassSpec) -> dict[str, Facet]:
+    def by(column: str, words: str) -> Facet:
+        keys = table[column].to_numpy()
+        return Facet(keys, lambda row: words.format(keys[row]))
 
-    def worded(words: str, *columns: str) -> tuple[list[Any], list[str]]:
-        values = [table[column].tolist() for column in columns]
-        return values[0], list(map(words.format, *values))
-
-    starts = list(map(_band_start, table["position"].tolist()))
-    facets: dict[str, tuple[list[Any], list[str]]] = {
-        "all": ([None] * len(table), [OVERALL] * len(table)),
-        "positions": (starts, list(map(_band_words, starts))),
-        "kind": worded("in {} cases", "kind"),
-        "case": worded('in case "{}"', "case"),
-        ONE_POSITION: worded('at position {} of case "{}"', "position", "case"),
+    positions, cases = table["position"].to_numpy(), table["case"].to_numpy()
+    starts = np.array(list(map(_band_start, positions.tolist())))
+    facets = {
+        "all": Facet(np.full(len(table), None), lambda _: OVERALL),
+        "positions": Facet(starts, lambda row: _band_words(starts[row])),
+        "kind": by("kind", "in {} cases"),
+        "case": by("case", 'in case "{}"'),
+        ONE_POSITION: Facet(
+            positions,
+            lambda row: f'at position {positions[row]} of case "{cases[row]}"',
+            labels=positions * len(table) + pd.factorize(cases)[0],
+        ),
     }
     if "question" in table:
-        facets["question"] = worded('for the question "{}"', "question")
+        facets["question"] = by("question", 'for the question "{}"')
     if "request" in table:
-        facets["request"] = worded('for the request "{}"', "request")
+        facets["request"] = by("request", 'for the request "{}"')
     if spec.kind != "prefill":
-        later = (table["step"] > 0).tolist()
-        facets["step"] = later, [f"{'after' if each else 'at'} the first generated token" for each in later]
+        later = table["step"].to_numpy() > 0
+        facets["step"] = Facet(later, lambda row: f"{'after' if later[row] else 'at'} the first generated token")
     if "batch_row" in table:
-        facets["batch row"] = worded("in row {} of a batch", "batch_row")
-    return {facet: pair for facet, pair in facets.items() if facet == "all" or len(set(pair[1])) > 1}
+        facets["batch row"] = by("batch_row", "in row {} of a batch")
+    return facets
 
 
 def _band_start(position: int) -> int:
