@@ -66,3 +66,14 @@ def test_verify_needs_nothing_that_only_unix_has():
     )
     done = subprocess.run([sys.executable, "-c", script], cwd=ROOT, capture_output=True, text=True)
     assert done.returncode == 0 and "outputs/mlx" in done.stdout, done.stderr
+
+
+@pytest.mark.parametrize(("library", "is_skipped"), [("json", True), ("mlx.core", False)])
+def test_garbage_is_left_at_exit_unless_a_framework_would_call_it_a_leak(library, is_skipped):
+    code = (
+        f"import atexit, gc, {library}; from parity_lib.common.garbage import collect_rarely; "
+        "before = gc.get_freeze_count(); atexit.register(lambda: print(gc.get_freeze_count() > before)); "
+        "collect_rarely()"
+    )
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert (done.stdout, done.stderr) == (f"{is_skipped}\n", "")

@@ -1,7 +1,6 @@
 """The `parity` command. Each subcommand imports what it needs, so that `--help` answers at once."""
 
 import argparse
-import gc
 import io
 import shlex
 import shutil
@@ -11,7 +10,7 @@ import traceback
 from collections.abc import Sequence
 from pathlib import Path
 
-from parity_lib.common.defaults import GC_THRESHOLD
+from parity_lib.common.garbage import collect_rarely
 from parity_lib.review import commands as review
 from parity_lib.serving import commands as serving
 from parity_lib.suite import commands as suite
@@ -120,7 +119,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(errors="backslashreplace")  # a case's name must not turn a verdict into a crash
     # jsonschema takes two seconds to import this where JupyterLab has installed it, and no notebook's schema needs it.
     sys.modules.setdefault("rfc3987_syntax", None)  # type: ignore[arg-type]
-    gc.set_threshold(GC_THRESHOLD)
+    collect_rarely()
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         return options.command(options)
