@@ -70,3 +70,8 @@ def test_a_library_that_was_edited_is_imported_again(tmp_path, monkeypatch):
 def test_a_parent_that_was_killed_is_replaced(tmp_path):
     os.kill(in_a_worker(tmp_path, "import os; seen = os.getppid()")[1], 9)
     assert in_a_worker(tmp_path, "seen = 1") == (True, 1)
+
+
+def test_a_library_that_sets_variables_only_for_itself_needs_no_fresh_process(tmp_path, monkeypatch):
+    monkeypatch.delenv("USE_TF", raising=False)
+    assert in_a_worker(tmp_path, "import laya; seen = 1") == (True, 1)

@@ -34,7 +34,7 @@ ACCELERATORS = ("/dev/nvidiactl", "/dev/kfd", "/dev/dri", "/dev/dxg", "/dev/acce
 """An import may start a device's driver, which a fork does not survive."""
 READ_LATER = re.compile("PARITY_|PYTEST_")
 """No library reads these variables as it is imported."""
-TRUSTED = ("torch", "transformers", "mlx_lm", "tilelang", "tvm_ffi", "parity_lib")
+TRUSTED = ("torch", "transformers", "mlx_lm", "laya", "tilelang", "tvm_ffi", "parity_lib")
 """They set variables for themselves."""
 SERVE = (
     "import gc, sys; gc.disable(); own = sys.path[:]; sys.path += [each for each in sys.argv[2:] if each not in own]; "
