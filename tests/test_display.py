@@ -1,5 +1,8 @@
 """What a result looks like in a notebook, and what is kept out of it."""
 
+import subprocess
+import sys
+
 import nbformat
 import pandas as pd
 import plants
@@ -7,7 +10,9 @@ import pytest
 from test_candidates import generating, scoring
 
 from parity_lib.common.privacy import public_name, scrub
+from parity_lib.display.facets import timed_runs
 from parity_lib.display.pages import Table
+from parity_lib.display.theme import panels
 from parity_lib.report import figures, overview, tables
 from parity_lib.report.render import clean
 
@@ -47,6 +52,31 @@ def test_a_result_converts_to_frames_and_to_a_truth_value(eager, check):
     assert set(eager.positions()["path"]) == {"forward pass", "decoding alone", "decoding in a batch"}
     assert eager
     assert not check("torch+eager", limit=2, dtype="float32")
+
+
+def test_timed_runs_have_a_bar_at_the_median_and_a_dot_each():
+    rows = pd.DataFrame({"path": ["stock"] * 3 + ["candidate"] * 2, "milliseconds": [1, 2, 9, 4, 6]})
+    with panels("Latency", 1, 1) as (_, (panel,)):
+        timed_runs(panel, rows)
+    assert [label.get_text() for label in panel.get_yticklabels()] == ["stock", "candidate"]
+    assert [bar.get_width() for bar in panel.patches] == [2, 5]
+    assert [dots.get_offsets().tolist() for dots in panel.collections] == [[[1, 0], [2, 0], [9, 0]], [[4, 1], [6, 1]]]
+
+
+def test_seaborn_is_imported_only_once_it_is_used():
+    code = """
+import sys
+from parity_lib.display.theme import panels, sns
+from parity_lib.report import figures
+with panels("A title", 1, 1) as (plot, _): pass
+plot._repr_png_()
+assert "seaborn.categorical" not in sys.modules and sns.barplot
+"""
+    subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_a_table_spells_out_characters_that_cannot_be_seen():
+    assert r"a\u200bb\u202e\n" in Table(pd.DataFrame({"text": ["a\u200bb\u202e\n"]}))._repr_html_()
 
 
 def test_a_long_table_says_that_it_is_cut():

@@ -27,6 +27,7 @@ from parity_lib.cli import build_parser
 from parity_lib.core.engines import Engine
 from parity_lib.core.plugins import engines
 from parity_lib.report import dependencies, sources
+from parity_lib.report.dependencies import Dependencies
 from parity_lib.report.folder import publish, result_files
 from parity_lib.review.verify import verify
 from parity_lib.runtime.checkpoint import Checkpoint
@@ -238,6 +239,19 @@ def test_imports_are_followed_into_editable_installs_and_doubt_counts(tmp_path, 
     assert found.paths == {"module fastlib": tmp_path / "src/fastlib"}
     assert found.libraries["module yaml"].startswith(yaml.__version__)
     assert '"nowhere_to_be_found"' in found.unknown[0]
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "class A:\n def f(self):\n  with a:\n   import yaml, numpy",
+        "try: pass\nexcept E: import yaml\nfinally: import numpy",
+        "match a:\n case 1: import yaml\nif a: pass\nelse: import numpy",
+    ],
+)
+def test_an_import_is_found_in_any_block(tmp_path, source):
+    (found := Dependencies()).follow(source, "port.py", tmp_path)
+    assert set(found.libraries) == {"module yaml", "module numpy"}
 
 
 def test_a_checkpoint_s_file_does_not_stand_for_a_module(tmp_path, monkeypatch):

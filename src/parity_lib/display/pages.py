@@ -1,7 +1,7 @@
 """HTML for a notebook's cells. Every text passes through the template's escaping."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 from numbers import Integral, Real
@@ -20,17 +20,21 @@ LONGEST_NAME = 24
 """A text up to this length is kept on one line."""
 PHONE_CHARACTERS = 42
 QUOTED = ("after", "candidate", "reference", "then", "text")
-UNSEEN = re.compile("[\x00-\x1f\x7f\u202a-\u202e\u2066-\u2069]")
-"""Control characters, and those that would turn the text around them back to front."""
 EDGE_SPACES = re.compile("^ +| +$")
 NOT_APPLICABLE = "parity_not_applicable"
 """In the metadata of an output that a published report leaves out."""
 
 
+def template(file: Path, **filters: Callable[..., str]) -> jinja2.Template:
+    """It escapes every text, and may import the shared templates."""
+    environment = jinja2.Environment(loader=jinja2.FileSystemLoader([file.parent, TEMPLATES]), autoescape=True)
+    environment.filters |= filters
+    return environment.get_template(file.name)
+
+
 @cache
 def _parts() -> Any:
-    environment = jinja2.Environment(loader=jinja2.FileSystemLoader(TEMPLATES), autoescape=True)
-    return environment.get_template("parts.html.j2").module
+    return template(TEMPLATES / "parts.html.j2").module
 
 
 @dataclass(repr=False)
@@ -72,7 +76,7 @@ class Table:
         if isinstance(value, Real):
             number = f"{int(value):,}" if isinstance(value, Integral) else figure(float(value))
             return "number", number.replace("nan", "NaN")
-        text = "" if value is None else _visible(str(value))
+        text = "" if value is None else visible(str(value))
         if column in self.quoted:  # a token's leading space must outlast a viewer that drops styles
             return "quoted", EDGE_SPACES.sub(lambda match: "\u00a0" * len(match[0]), text)
         if column == "verdict":
@@ -124,8 +128,10 @@ class Html:
         return self.html
 
 
-def _visible(text: str) -> str:
-    return UNSEEN.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
+def visible(text: str) -> str:
+    """With escapes for control characters, and for those that would turn the text around them back to front."""
+    joiners = "\u200c\u200d"
+    return "".join(each if each.isprintable() or each in joiners else ascii(each)[1:-1] for each in text)
 
 
 def pending_html() -> str:
@@ -134,13 +140,13 @@ def pending_html() -> str:
 
 def summary_html(verdict: str, sentence: str, causes: Sequence[str], facts: Mapping[str, str]) -> str:
     parts = _parts()
-    return str(parts.banner(verdict, sentence) + parts.causes(list(map(_visible, causes))) + parts.facts(facts))
+    return str(parts.banner(verdict, sentence) + parts.causes(list(map(visible, causes))) + parts.facts(facts))
 
 
 def checks_html(checks: pd.DataFrame, notes: Sequence[str], has_floor: bool, folded: bool) -> str:
     counts = ", ".join(f"{number} {verdict}" for verdict, number in checks["verdict"].value_counts().items())
     table = Table(checks, most_rows=None)._repr_html_()
-    return str(_parts().checks(f"All checks: {counts}", table, list(map(_visible, notes)), has_floor, folded))
+    return str(_parts().checks(f"All checks: {counts}", table, list(map(visible, notes)), has_floor, folded))
 
 
 def verdict_html(

@@ -18,18 +18,12 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, NullLocator
 from PIL import Image
 
+from parity_lib.display.colours import COLOURS as COLOURS
+
 sns = lazy_loader.load("seaborn")
 """Imported on first use: with scipy.stats it takes most of a second, and many reports draw nothing with it."""
 
-# From the Okabe-Ito palette, which readers with any common colour blindness can tell apart.
-COLOURS = {
-    "reference": "#000000",
-    "stock": "#0072B2",
-    "candidate": "#D55E00",
-    "greedy": "#D55E00",
-    "sampled": "#E69F00",
-}
-BAND = {"color": "#0072B2", "alpha": 0.13, "linewidth": 0}
+BAND = {"color": COLOURS["stock"], "alpha": 0.13, "linewidth": 0}
 WIDTH, DPI, SHOWN_DPI = 5.0, 150, 108
 FONT_POINTS = 10
 TITLE_CHARACTERS, LEGEND_CHARACTERS, LABEL_CHARACTERS = 58, 66, 26

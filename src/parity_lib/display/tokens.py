@@ -3,16 +3,15 @@
 import math
 from dataclasses import dataclass
 from functools import cache
-from pathlib import Path
 from typing import Any
 
-import jinja2
 import pandas as pd
 
 from parity_lib.common.wording import figure
+from parity_lib.display.colours import channels
+from parity_lib.display.pages import TEMPLATES, template, visible
 
-ORANGE, BLUE = "213,94,0", "0,114,178"
-"""The candidate's colour and the floor's, as in the figures."""
+ORANGE, BLUE = channels("candidate"), channels("stock")
 BRIEFLY = 3
 """How many of a side's likeliest tokens a tooltip or a row lists."""
 SIDES = ("reference", "candidate")
@@ -152,12 +151,6 @@ class TokenView:
         return str(_template().render(view=self, orange=ORANGE, blue=BLUE))
 
 
-def visible(text: str) -> str:
-    """With escapes for control characters, and for those that would turn the text around them back to front."""
-    joiners = "\u200c\u200d"
-    return "".join(each if each.isprintable() or each in joiners else ascii(each)[1:-1] for each in text)
-
-
 def spelt(text: str) -> str:
     """A token on its own, where a space at either end would not be seen."""
     before, after = len(text) - len(text.lstrip(" ")), len(text.lstrip(" ")) - len(text.strip(" "))
@@ -172,7 +165,4 @@ def percent(probability: float) -> str:
 
 @cache
 def _template() -> Any:
-    loader = jinja2.FileSystemLoader(Path(__file__).parent / "templates")
-    environment = jinja2.Environment(loader=loader, autoescape=True)
-    environment.filters |= {"visible": visible, "spelt": spelt, "percent": percent, "figure": figure}
-    return environment.get_template("tokens.html.j2")
+    return template(TEMPLATES / "tokens.html.j2", visible=visible, spelt=spelt, percent=percent, figure=figure)

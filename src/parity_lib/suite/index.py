@@ -4,15 +4,13 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from urllib.parse import quote
 
-import jinja2
-
 from parity_lib.common.documents import DIGEST
 from parity_lib.common.errors import COULD_NOT_RUN, ParityError
 from parity_lib.common.privacy import scrub
 from parity_lib.common.wording import count
 from parity_lib.core.verdicts import EXIT_CODES, is_pass
 from parity_lib.display.markdown import markdown_text
-from parity_lib.display.pages import TEMPLATES
+from parity_lib.display.pages import template
 from parity_lib.report.folder import NOTEBOOK_FILE, VERDICT_FILE
 from parity_lib.report.index_file import INDEX_FILE, MARK, is_ours
 from parity_lib.report.notebooks import read_notebook
@@ -97,8 +95,7 @@ def write_site(site: Path, reports: dict[Path, Outcome]) -> Path:
             index = "../" * page.count("/") + "index.html"
             pages[site / page] = f"{report_page(folder, index).rstrip()}\n{MARK}"
         rows.append((outcome, quote(page)))
-    templates = jinja2.Environment(loader=jinja2.FileSystemLoader([Path(__file__).parent, TEMPLATES]), autoescape=True)
-    index = templates.get_template("index.html.j2").render(rows=rows, headline=headline(reports))
+    index = template(Path(__file__).with_name("index.html.j2")).render(rows=rows, headline=headline(reports))
     _replace(pages | {site / "index.html": f"{index}\n{MARK}"}, former=list((site / PAGES).rglob("*.html")))
     return site / "index.html"
 
