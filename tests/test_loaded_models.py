@@ -83,7 +83,7 @@ def test_what_mlx_lm_loads_with_or_without_its_tokenizer(check, llama):
 
     pair = mlx_lm.load(str(llama))
     assert check(candidate=pair).passed and check(candidate=pair[0]).passed
-    assert len(parity.Settings(candidates=[pair[0], mlx_lm.load(str(llama))[0]]).candidates) == 2
+    assert len(parity.Settings(candidates=[pair[0], pair[0], mlx_lm.load(str(llama))[0]]).candidates) == 2
 
 
 @pytest.mark.parametrize("library", ["torch", "mlx"])

@@ -1,7 +1,7 @@
 """The types of parameters, which take them as a notebook or a command line gives them."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Annotated, Any
 
 from pydantic import AfterValidator, BeforeValidator, Field
@@ -43,8 +43,12 @@ def as_list(value: Any) -> Any:
         except ParityError:
             value = value.split(",")  # such as a case's id that is no YAML
     values = list(value) if isinstance(value, list | tuple) else [] if value is None else [value]
-    values = [as_function(each) for each in values]
-    return [each for index, each in enumerate(values) if each not in values[:index]]
+    return list({_identity(each): each for each in values}.values())
+
+
+def _identity(value: Any) -> Hashable:
+    """A model that is a mapping, alone or with its tokenizer, would be compared by its tensors."""
+    return value if isinstance(value, Hashable) and not isinstance(value, tuple) else (id(value),)
 
 
 def one_of(*choices: str) -> BeforeValidator:
