@@ -184,6 +184,13 @@ def test_the_first_screen_has_the_figures_of_quality():
     assert "× slower" in page and "RoPE base" in page
 
 
+def test_without_a_forward_pass_quality_is_that_of_greedy_decoding():
+    result = saved(OUTPUTS / "speculative")
+    quality = result.quality().iloc[0]
+    assert quality.path == "decoding alone"
+    assert f"on {quality.tokens:,} positions (decoding alone, {quality.precision})" in overview.summary(result).html
+
+
 def test_speculation_that_was_timed_against_the_stock_path_says_so():
     evidence = parity_lib.load_evidence(OUTPUTS / "speculative")
     evidence.timings = [each.model_copy(update={"work": "the stock path"}) for each in evidence.timings]

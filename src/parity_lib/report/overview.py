@@ -7,8 +7,6 @@ import numpy as np
 from parity_lib.common.wording import count, figure
 from parity_lib.core.checks.analysis import Analysis
 from parity_lib.core.checks.answers import changed
-from parity_lib.core.checks.measured import measured
-from parity_lib.core.checks.quality import loss_figures
 from parity_lib.core.checks.result import Result
 from parity_lib.display.pages import Html, checks_html, summary_html
 from parity_lib.report.speed import speed
@@ -32,20 +30,18 @@ def checks(result: Result) -> Html:
 
 
 def _agreement(analysis: Analysis) -> str:
-    """From the forward pass, as `Result.quality` is. Without one, from the first pass of greedy decoding."""
-    comparison = analysis.comparison
-    pass_ = comparison.find("forward") or next((each for each in comparison.passes if each.spec.kind == "greedy"), None)
-    if pass_ is None:
+    if analysis.quality is None:
         return ""
-    table = measured(analysis.positions[pass_.pass_id], analysis.evidence.inputs, comparison, pass_)
-    found, where = loss_figures(table), f"({analysis.names[pass_.pass_id]}, {analysis.precision})"
+    pass_, found = analysis.quality
+    table, where = analysis.positions[pass_.pass_id], f"({analysis.names[pass_.pass_id]}, {analysis.precision})"
     if not found["tokens"] or np.isnan(found["top1"]):
         if (forks := analysis.forks.get(pass_.pass_id)) is None:
             return ""
         agreeing = f"{len(table) - len(forks):,} of {count(len(table), 'greedy token')}"
         return f"{agreeing} are the reference's top-1 choice {where}."
-    original = "the original model" if comparison.weights in ("candidate", "unknown") else "the reference"
-    over = " over the top logprobs" if pass_.listed and "kl_original" not in table else ""
+    lossy = analysis.comparison.weights in ("candidate", "unknown")
+    original = "the original model" if lossy else "the reference"
+    over = " over the top logprobs" if pass_.listed and not (lossy and "kl" in table) else ""
     unit = "case" if analysis.evidence.inputs.task in ("classifier", "decision") else "position"
     broken = 0 if pass_.candidate is None else int((~pass_.candidate.usable).sum())
     return (

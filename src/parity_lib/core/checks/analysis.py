@@ -10,7 +10,9 @@ import pandas as pd
 from parity_lib.common.wording import count, figure
 from parity_lib.core.checks.answers import answers
 from parity_lib.core.checks.identity import baseline, first_fork, same_bits
+from parity_lib.core.checks.measured import measured
 from parity_lib.core.checks.positions import positions
+from parity_lib.core.checks.quality import loss_figures
 from parity_lib.core.checks.reading import Reading
 from parity_lib.core.checks.slices import Standard, objection, overall, slice_ratios, worst_floors
 from parity_lib.core.checks.ties import Ties, forks, measure_ties, tally
@@ -73,6 +75,15 @@ class Analysis:
         """The error over all positions as a multiple of the floor, from the first pass that has this metric."""
         rows = (overall(slices, metric) for slices in self.slices.values())
         return next((float(row["ratio"]) for row in rows if row is not None), None)
+
+    @cached_property
+    def quality(self) -> tuple[PassComparison, dict[str, float]] | None:
+        """The forward pass or, without one, the first pass of greedy decoding; and its `loss_figures`."""
+        greedy = (each for each in self.comparison.passes if each.spec.kind == "greedy")
+        if (pass_ := self.comparison.find(FORWARD.id) or next(greedy, None)) is None:
+            return None
+        table = measured(self.positions[pass_.pass_id], self.evidence.inputs, self.comparison, pass_)
+        return pass_, loss_figures(table)
 
     @cached_property
     def checks(self) -> list[Check]:

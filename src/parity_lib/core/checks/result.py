@@ -14,8 +14,7 @@ from parity_lib.common.errors import ParityError
 from parity_lib.core.checks.analysis import Analysis
 from parity_lib.core.checks.answers import by_type, changed
 from parity_lib.core.checks.latency import latency_table, turns_table
-from parity_lib.core.checks.measured import measured
-from parity_lib.core.checks.quality import loss_figures, speed_figures
+from parity_lib.core.checks.quality import speed_figures
 from parity_lib.core.checks.ties import CONTEXT_TOKENS
 from parity_lib.core.checks.tokens import LEADING_COLUMNS, pass_texts, read_case, require_known
 from parity_lib.core.evidence.records import Evidence
@@ -163,8 +162,9 @@ class Result:
         return pd.concat(parts, ignore_index=True) if parts else pd.DataFrame()
 
     def quality(self) -> pd.DataFrame:
-        """The forward pass against the original model, with a row for each `precision`.
+        """The candidate against the original model, with a row for each `precision`.
 
+            `path`                 The forward pass or, if there was none, the first pass of greedy decoding.
             `size`                 Of the candidate's weights, in bytes.
             `tokens`               How many positions were compared.
             `kl`, `kl_p99`         The mean KL and its 99th percentile, in nats.
@@ -178,11 +178,12 @@ class Result:
         evidence, rows = self.evidence, []
         timed = [seconds / each.tokens for each in evidence.timings if each.tokens for seconds in each.candidate]
         for each in self.analyses:
-            if pass_ := each.comparison.find("forward"):
-                table = measured(each.positions["forward"], evidence.inputs, each.comparison, pass_)
+            if each.quality:
+                pass_, figures = each.quality
                 rows.append(
-                    {"precision": each.precision, "size": evidence.candidate.weight_bytes}
-                    | loss_figures(table)
+                    {"precision": each.precision, "path": each.names[pass_.pass_id]}
+                    | {"size": evidence.candidate.weight_bytes}
+                    | figures
                     | {"answers_changed": changed(each.answers), "questions": len(each.answers)}
                     | speed_figures(timed if each is self.analyses[0] else [])
                 )
