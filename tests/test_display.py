@@ -70,7 +70,7 @@ from parity_lib.display.theme import panels, sns
 from parity_lib.report import figures
 with panels("A title", 1, 1) as (plot, _): pass
 plot._repr_png_()
-assert "seaborn.categorical" not in sys.modules and sns.barplot
+assert "seaborn" not in sys.modules and sns.barplot
 """
     subprocess.run([sys.executable, "-c", code], check=True)
 

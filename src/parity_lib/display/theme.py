@@ -3,6 +3,7 @@
 A figure is narrow, so that the one image can be read on a phone as well as on a desktop.
 """
 
+import importlib
 import io
 import math
 import textwrap
@@ -10,7 +11,6 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-import lazy_loader
 import matplotlib as mpl
 import numpy as np
 from matplotlib.backends.backend_agg import FigureCanvasAgg
@@ -19,9 +19,6 @@ from matplotlib.ticker import FuncFormatter, LogLocator, NullLocator
 from PIL import Image
 
 from parity_lib.display.colours import COLOURS as COLOURS
-
-sns = lazy_loader.load("seaborn")
-"""Imported on first use: with scipy.stats it takes most of a second, and many reports draw nothing with it."""
 
 BAND = {"color": COLOURS["stock"], "alpha": 0.13, "linewidth": 0}
 WIDTH, DPI, SHOWN_DPI = 5.0, 150, 108
@@ -43,6 +40,19 @@ STYLE: Any = {
     "font.sans-serif": ["Arial", "DejaVu Sans"],
     "lines.solid_capstyle": "round",
 }
+
+
+class _Seaborn:
+    """Imported on first use: with scipy.stats it takes most of a second, and many reports draw nothing with it.
+
+    A lazy module would not do, since whatever inspects `sys.modules`, as torch does, would load it.
+    """
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(importlib.import_module("seaborn"), name)
+
+
+sns = _Seaborn()
 
 
 class Plot(Figure):
