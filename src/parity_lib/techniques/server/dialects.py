@@ -328,12 +328,6 @@ class LlamaCpp(Dialect):
         body |= {"logit_bias": [[token, 100] for token in ask.forced]} if ask.forced else {}
         return body | {"n_probs": 0 if ask.alternatives is None else max(ask.alternatives, 1)}
 
-    def require_answer(self) -> Reply:
-        """Even the first token may be no whole character, so the parser is turned off before it is asked for."""
-        if not self.extras:
-            self.choose_extras()
-        return super().require_answer()
-
     def read(self, document: Any) -> Reply:
         return read_llama_cpp(document)
 

@@ -55,14 +55,15 @@ def open_server(settings: ServerParameters) -> Dialect:
     client = Client(parse_engine(settings.candidate).source, settings.request_timeout, settings.retries)
     try:
         server = connect(client, settings.served_model, settings.model)
+        server.choose_extras()  # first: without its own, llama.cpp fails on a token that is no whole character
         version = server.require_answer().version
     except NoEndpointError as error:
         server = Chats.beside(error.server)
         if (reply := server.attempt(Ask(GREETING, Sampling(max_tokens=1)))) is None:
             raise
         version = reply.version
+        server.choose_extras()
     server.facts["version"] = server.facts.get("version") or version
-    server.choose_extras()
     return server
 
 
