@@ -170,7 +170,13 @@ def test_speed_is_claimed_only_beyond_its_interval(bounds, words):
 
 @pytest.mark.parametrize(
     ("name", "baseline"),
-    [("mlx", "stock torch"), ("cache", "empty cache"), ("speculative", "plain decoding"), ("server", "not timed")],
+    [
+        ("mlx", "stock torch"),
+        ("cache", "empty cache"),
+        ("grammar", "unconstrained decoding"),
+        ("speculative", "plain decoding"),
+        ("server", "not timed"),
+    ],
 )
 def test_speed_names_its_baseline(name, baseline):
     assert baseline in speed(saved(OUTPUTS / name))

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from parity_lib.core.checks.analysis import Analysis
 from parity_lib.core.checks.reading import Reading
@@ -40,6 +40,20 @@ class Audit:
 
     contradictions: Sequence[str] = ()
     unchecked: Sequence[str] = ()
+
+
+@dataclass(frozen=True)
+class Speed:
+    """The candidate's time over that of one baseline."""
+
+    baseline: str
+    ratios: Mapping[str, Mapping[str, Any]]
+    """Each `ratio` with its interval in `low` and `high`, under words such as "to decode 6 tokens"."""
+
+
+def speed_against(baseline: str, result: Result, most: int | None = None) -> Speed:
+    """From the first `most` of the usual timings."""
+    return Speed(baseline, {f"to {row['work']}": row for row in result.latency().to_dict("records")[:most]})
 
 
 class Technique(Plugin):
@@ -99,6 +113,10 @@ class Technique(Plugin):
     def postscript(self, judging: Judging) -> str | None:
         """A sentence that follows a passing verdict's."""
         return None
+
+    def speed(self, result: Result, usual: list[Speed | str]) -> list[Speed | str]:
+        """What the report says of speed: comparisons, or whole sentences. `usual` is what it would say without it."""
+        return usual
 
     def audit(self, evidence: Evidence) -> Audit:
         return Audit()

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from parity_lib.core.checks.result import Result
-from parity_lib.core.checks.technique import Judging
+from parity_lib.core.checks.technique import Judging, Speed, speed_against
 from parity_lib.core.evidence.inputs import Inputs
 from parity_lib.core.evidence.records import Evidence
 from parity_lib.core.settings import Settings
@@ -32,6 +32,10 @@ class Grammars(LiveTechnique):
     def notes(self, judging: Judging) -> Iterator[str]:
         if HAS_GRAMMARS.of(judging.evidence.inputs):
             yield 'The cases\' "grammar", "regex" and "ebnf" were ignored: only the grammar notebook reads them.'
+
+    def speed(self, result: Result, usual: list[Speed | str]) -> list[Speed | str]:
+        """Its second timing is of the processor alone."""
+        return [speed_against("unconstrained decoding", result, most=1)] if MASKS.of(result.evidence) else usual
 
 
 TECHNIQUE = Grammars()

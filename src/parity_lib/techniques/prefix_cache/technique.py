@@ -8,7 +8,7 @@ from parity_lib.common.privacy import public_name
 from parity_lib.core.checks.analysis import Analysis
 from parity_lib.core.checks.reading import Reading
 from parity_lib.core.checks.result import Result
-from parity_lib.core.checks.technique import Judging, Probed
+from parity_lib.core.checks.technique import Judging, Probed, Speed, speed_against
 from parity_lib.core.evidence.inputs import Inputs
 from parity_lib.core.evidence.records import Evidence, PassComparison, Timing
 from parity_lib.core.passes import FORWARD
@@ -86,6 +86,10 @@ class PrefixCache(LiveTechnique):
 
     def notes(self, judging: Judging) -> list[str]:
         return reuse_notes(judging.analyses)
+
+    def speed(self, result: Result, usual: list[Speed | str]) -> list[Speed | str]:
+        caching = CacheParameters.of(result.evidence.settings).caching
+        return [speed_against("an empty cache", result)] if caching else usual
 
     def exports(self, result: Result) -> dict[str, bytes]:
         receipts = own_receipts(result.evidence, result.analyses)

@@ -5,8 +5,10 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 from parity_lib.common.errors import ParityError
+from parity_lib.common.wording import figure
 from parity_lib.core.checks.reading import Reading
-from parity_lib.core.checks.technique import Judging
+from parity_lib.core.checks.result import Result
+from parity_lib.core.checks.technique import Judging, Speed
 from parity_lib.core.engines import EngineSpec
 from parity_lib.core.evidence.inputs import Inputs
 from parity_lib.core.evidence.records import Evidence, Recording, Timing
@@ -115,6 +117,15 @@ class Server(LiveTechnique):
     def support(self, judging: Judging) -> str | None:
         log = SERVER.of(judging.evidence)
         return f"on {basis(log, judging.analyses[0])}, no token diverges beyond a near-tie" if log else None
+
+    def speed(self, result: Result, usual: list[Speed | str]) -> list[Speed | str]:
+        if SERVER.of(result.evidence) is None:
+            return usual
+        if (turns := server_turns(result)).empty:
+            return []
+        medians = turns[turns["load"] == "cold"].groupby("phase", sort=False)["milliseconds"].median()
+        times = ", ".join(f"{phase} {figure(median)} ms" for phase, median in medians.items())
+        return [f"For one uncached request: {times}. A server is not timed against the reference."]
 
 
 TECHNIQUE = Server()

@@ -6,7 +6,8 @@ from dataclasses import replace
 from parity_lib.common.errors import ParityError
 from parity_lib.core.checks.analysis import Analysis
 from parity_lib.core.checks.reading import Reading
-from parity_lib.core.checks.technique import Judging, Probed
+from parity_lib.core.checks.result import Result
+from parity_lib.core.checks.technique import Judging, Probed, Speed
 from parity_lib.core.evidence.inputs import Inputs
 from parity_lib.core.evidence.records import Evidence, PassComparison, Timing
 from parity_lib.core.generation import Sampling
@@ -122,6 +123,16 @@ class SpeculativeDecoding(LiveTechnique):
         for first in judging.analyses[:1]:
             yield from draft_notes(judging.evidence)
             yield from not_checked(judging.evidence, first)
+
+    def speed(self, result: Result, usual: list[Speed | str]) -> list[Speed | str]:
+        """At the depth that was checked. The baseline is the stock path if the candidate has no plain decoding."""
+        if (table := speed_ups(result)).empty:
+            return usual
+        distance = (table["depth"] - SpeculativeParameters.of(result.evidence.settings).depth).abs()
+        row = table.loc[distance.idxmin()]
+        timing = {"ratio": 1 / row["ratio"], "low": 1 / row["high"], "high": 1 / row["low"]}
+        baseline = next(each.work for each in result.evidence.timings if DEPTH.of(each) is not None)
+        return [*usual, Speed(baseline, {f"at draft depth {row['depth']:.0f}": timing})]
 
 
 TECHNIQUE = SpeculativeDecoding()
