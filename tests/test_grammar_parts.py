@@ -3,6 +3,8 @@
 import json
 import re
 import socket
+import subprocess
+import sys
 
 import mlx.core as mx
 import numpy as np
@@ -145,3 +147,15 @@ def test_the_parsers_agree_with_xgrammar_on_random_text(given, alphabet):
 
 def test_rules_that_the_parser_cannot_read_are_not_called_valid():
     assert parse(Grammar(kind="ebnf", text="root ::= Token(1, 2)"), "a").state == "unparsed"
+
+
+def test_planning_imports_neither_xgrammar_nor_torch_into_the_caller(llama):
+    script = f"""
+import sys
+import parity_lib as parity
+settings = parity.Settings(model={str(llama)!r}, workload="quick", limit=1)
+cases = parity.choose_workload(settings)
+assert parity.plan_trials(cases, parity.tokenize(cases, settings), settings).synthetic_tests
+assert not {{"xgrammar", "torch"}} & sys.modules.keys()
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterator
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, Literal
 
@@ -89,6 +90,7 @@ def _checked(kind: Kind, text: str) -> Grammar:
     return Grammar(kind=kind, text=text)
 
 
+@lru_cache
 def schema_validator(text: str) -> Any:
     """Its registry is empty and cannot retrieve, so that no schema can make it open a file or an address."""
     from jsonschema import Draft202012Validator, SchemaError, validators

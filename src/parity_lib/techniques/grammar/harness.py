@@ -24,7 +24,7 @@ from parity_lib.techniques.grammar.evidence import Failure, Scenario
 from parity_lib.techniques.grammar.grammars import Grammar
 from parity_lib.techniques.grammar.oracle import Compiled
 from parity_lib.techniques.grammar.processor import GrammarProcessor
-from parity_lib.techniques.grammar.synthetic import SyntheticTest
+from parity_lib.techniques.grammar.scripts import SyntheticTest
 from parity_lib.techniques.grammar.watch import Processor, ProcessorError, Watch, Watched
 from parity_lib.techniques.speculative.drafting import Drafting, adapter_for
 

@@ -9,10 +9,10 @@ from parity_lib.runtime.checkpoint import Checkpoint
 from parity_lib.runtime.runner import Load, Runner
 from parity_lib.techniques.grammar.evidence import Track, UnconstrainedOutput
 from parity_lib.techniques.grammar.grammars import Grammar
+from parity_lib.techniques.grammar.scripts import SyntheticTest
 
 if TYPE_CHECKING:
     from parity_lib.techniques.grammar.harness import Harness
-    from parity_lib.techniques.grammar.synthetic import SyntheticTest
     from parity_lib.techniques.grammar.watch import Watched
 
 Found = TypeVar("Found")
@@ -20,7 +20,7 @@ Found = TypeVar("Found")
 
 def plan(
     runner: Runner, checkpoint: Checkpoint, inputs: Inputs, grammars: list[Grammar], owners: list[int], seed: int
-) -> "list[SyntheticTest]":
+) -> list[SyntheticTest]:
     from parity_lib.techniques.grammar import synthetic
 
     return synthetic.plan(runner, checkpoint, inputs, grammars, owners, seed)

@@ -31,6 +31,7 @@ from parity_lib.techniques.grammar import jobs
 from parity_lib.techniques.grammar.evidence import MASKS, OPTIONAL, Masks, Scenario
 from parity_lib.techniques.grammar.grammars import Grammar, assign_grammars
 from parity_lib.techniques.grammar.parameters import LIBRARIES, GrammarParameters
+from parity_lib.techniques.grammar.scripts import SyntheticTest
 from parity_lib.techniques.speculative.drafting import drafting_of
 from parity_lib.workloads import Workload, locate_workload
 
@@ -59,7 +60,7 @@ class Plan:
     grammars: list[Grammar]
     rows: list[tuple[int, int | None]]
     trials: list[Scenario]
-    synthetic_tests: list[Any]
+    synthetic_tests: list[SyntheticTest]
 
     @property
     def constrained(self) -> list[tuple[int, int]]:

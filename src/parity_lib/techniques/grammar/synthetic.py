@@ -1,7 +1,6 @@
 """Scripts of calls that take a processor where a few greedy answers do not. They need no model."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 
@@ -9,9 +8,9 @@ from parity_lib.common.errors import ParityError
 from parity_lib.core.evidence.inputs import Inputs
 from parity_lib.runtime.checkpoint import Checkpoint
 from parity_lib.runtime.runner import Runner
-from parity_lib.techniques.grammar.evidence import Scenario
 from parity_lib.techniques.grammar.grammars import Grammar
 from parity_lib.techniques.grammar.oracle import Oracle
+from parity_lib.techniques.grammar.scripts import Output, Request, SyntheticTest
 
 MOST_GRAMMARS = 8
 SHORT_WALK, WALK, LONG_WALK = 8, 32, 300
@@ -20,26 +19,6 @@ DEPTHS = (40, 1, 5, 2, 20, 4, 8, 1, 3)
 """Drafts in each cycle. The first is deeper than a processor's usual window, and goes back to the start."""
 EXTRA_COLUMNS = 128
 DETOURS = 8
-
-Output = list[int]
-
-
-@dataclass(frozen=True)
-class Request:
-    """For each row, a prompt and the output that each call shows."""
-
-    prompts: list[list[int]]
-    outputs: list[list[Output]]
-
-
-@dataclass(frozen=True)
-class SyntheticTest:
-    """Requests that one processor serves in turn. A row is a case and a grammar, or None if it is free."""
-
-    trial: Scenario
-    rows: Sequence[tuple[int, int | None]]
-    requests: list[Request]
-    extra_columns: int = 0
 
 
 def plan(
