@@ -10,12 +10,16 @@ import plants
 import pytest
 import torch
 from conftest import noted, reason, verdicts
+from hypothesis import given
+from hypothesis import strategies as st
 
 from parity_lib import Sampling
 from parity_lib.common.arrays import to_float32
+from parity_lib.core.generation import shared_length
 from parity_lib.techniques.prefix_cache import on_mlx as mlx_store
 from parity_lib.techniques.prefix_cache import on_torch as torch_store
 from parity_lib.techniques.prefix_cache import views as shown
+from parity_lib.techniques.prefix_cache.client import longest_shared
 from parity_lib.techniques.prefix_cache.fed_tokens import Claim, FedTokens, count_reused
 
 HITS = "cache hits (float32)"
@@ -151,3 +155,11 @@ def test_each_prompt_of_a_batch_has_its_own_count():
     other = list(range(60, 90))
     claims = [Claim(PROMPT, ANSWER, 39), Claim(other, ANSWER, 29)]
     assert count_reused([[49, 7, 8, *other, 7, 8]], claims) == [39, 0]
+
+
+TEXTS = st.lists(st.integers(0, 2), max_size=5)
+
+
+@given(TEXTS, st.lists(TEXTS))
+def test_the_longest_shared_start_is_found_among_all_earlier_texts(prompt, texts):
+    assert longest_shared(prompt, sorted(texts)) == max((shared_length(prompt, text) for text in texts), default=0)

@@ -1,5 +1,6 @@
 """Send a candidate requests one at a time, and keep what it answered, what it reused and the state that it left."""
 
+from bisect import bisect, insort
 from collections import Counter, defaultdict
 from pathlib import Path
 
@@ -13,6 +14,12 @@ from parity_lib.techniques.prefix_cache import jobs as reuse
 from parity_lib.techniques.prefix_cache.evidence import REUSING, Request
 
 
+def longest_shared(prompt: list[int], texts: list[list[int]]) -> int:
+    """The longest start that it shares with any of these sorted texts: that is with a neighbour in their order."""
+    place = bisect(texts, prompt)
+    return max((shared_length(prompt, text) for text in texts[max(place - 1, 0) : place + 1]), default=0)
+
+
 class CacheClient:
     """One run's requests, across the sessions that serve them."""
 
@@ -21,6 +28,7 @@ class CacheClient:
         self.items: dict[PassId, list[SequenceOutput]] = {spec.id: [] for spec in REUSING}
         self.requests: list[Request] = []
         self.history: list[list[int]] = []
+        """Each prompt with its answer, in sorted order."""
         self.calls: dict[PassId, Counter[str]] = defaultdict(Counter)
         self.worker: Worker
         self.offers: set[str] = set()
@@ -40,8 +48,8 @@ class CacheClient:
     def try_out(self, prompt: list[int], sampling: Sampling) -> tuple[SequenceOutput, int | None, float]:
         """A request that is not judged: its answer, its cached tokens and its seconds."""
         (item,) = self.worker.generate([self.item(0, prompt)], sampling, [self.folder / "unjudged.safetensors"])
-        seconds, (outcome,) = self.worker.apply(reuse.latest, False)
-        self.history.append(prompt + item.tokens)
+        seconds, _, (outcome,) = self.worker.apply(reuse.latest, False)
+        insort(self.history, prompt + item.tokens)
         return item, outcome.cached, seconds
 
     def ask(
@@ -49,17 +57,16 @@ class CacheClient:
     ) -> list[SequenceOutput]:
         """One call. A request that was meant to be cold and was not is filed as what it was."""
         numbered = [item.model_copy(update={"number": len(self.requests) + row}) for row, item in enumerate(asked)]
-        paths, before = [scores_path(self.folder, pass_id, item.key) for item in numbered], self.worker.kernel_calls()
+        paths = [scores_path(self.folder, pass_id, item.key) for item in numbered]
         items = self.worker.generate(numbered, sampling, paths)
-        calls = self.worker.kernel_calls() - before
-        seconds, shown = self.worker.apply(reuse.latest, state)
+        seconds, calls, shown = self.worker.apply(reuse.latest, state)
         for item, path, outcome in zip(items, paths, shown, strict=True):
             prompt = item.prompt(self.inputs)
-            seen = max((shared_length(prompt, earlier) for earlier in self.history), default=0)
-            self.history.append(prompt + item.tokens)
+            seen = longest_shared(prompt, self.history)
+            insort(self.history, prompt + item.tokens)
             self.requests.append(Request(number=item.key, seen=seen, seconds=seconds, **vars(outcome)))
             filed: PassId = "warm" if pass_id == "cold" and 2 * (outcome.cached or 0) > len(prompt) else pass_id
-            if item.digest is not None:
+            if item.digest is not None and filed != pass_id:
                 path.rename(scores_path(self.folder, filed, item.key))
             self.items[filed].append(item)
             self.calls[filed] += calls

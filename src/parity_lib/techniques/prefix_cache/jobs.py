@@ -2,6 +2,7 @@
 
 import importlib
 import operator
+from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -21,18 +22,22 @@ TORCH_ARRAYS = ("keys", "values", "conv_states", "recurrent_states")
 
 @dataclass
 class Watched:
-    """A `generate` that keeps its latest answers, how long they took, and what the model was fed for them."""
+    """A `generate` that keeps its latest answers, their time and kernel calls, and what the model was fed for them."""
 
     generate: Callable[[list[list[int]], Sampling], list[Generation]]
     synchronize: Callable[[], None]
+    kernel_calls: Callable[[], Counter[str]]
     fed: FedTokens
     latest: list[tuple[list[int], Generation]] = field(default_factory=list)
     seconds: float = 0.0
+    calls: Counter[str] = field(default_factory=Counter)
 
     def __call__(self, prompts: list[list[int]], sampling: Sampling) -> list[Generation]:
+        before = self.kernel_calls()
         with self.fed.recording():
             asked = [list(prompt) for prompt in prompts]
             generations, self.seconds = stopwatch(lambda: list(self.generate(asked, sampling)), self.synchronize)
+        self.calls = self.kernel_calls() - before
         self.latest = list(zip(prompts, generations, strict=False))
         return generations
 
@@ -52,7 +57,8 @@ def attach(runner: Runner) -> set[str]:
         runner.store = _store(runner)
     assert runner.generate is not None
     generate = runner.generate if runner.store is None else runner.store.generate
-    runner.generate = Watched(generate, runner.synchronize, FedTokens(module_of(runner)))
+    fed = FedTokens(module_of(runner))
+    runner.generate = Watched(generate, runner.synchronize, runner.kernel_calls or Counter, fed)
     # A method of one of these names that a model inherits, or that has no partner, is about something else.
     offered = {name for name in METHODS if callable(getattr(runner.store, name, None))}
     return offered if {"save", "restore"} <= offered else offered - {"save", "restore"}
@@ -81,16 +87,17 @@ def replay(runner: Runner, ids: list[int]) -> State:
     return take_state(ids, logits, layers_of(cache))
 
 
-def latest(runner: Runner, with_state: bool) -> tuple[float, list[Outcome]]:
-    """The seconds of the last call, and what became of each of its prompts."""
+def latest(runner: Runner, with_state: bool) -> tuple[float, Counter[str], list[Outcome]]:
+    """The seconds and the kernel calls of the last call, and what became of each of its prompts."""
     watched = runner.generate
     assert isinstance(watched, Watched)
     claims = [Claim(prompt, list(map(int, each.tokens)), _cached(each) or 0) for prompt, each in watched.latest]
     counts = count_reused(watched.fed.streams(), claims)
-    return watched.seconds, [
+    outcomes = [
         Outcome(_cached(generation), reused, _state(prompt, generation) if with_state else None)
         for (prompt, generation), reused in zip(watched.latest, counts, strict=True)
     ]
+    return watched.seconds, watched.calls, outcomes
 
 
 def _cached(generation: Generation) -> int | None:
