@@ -1,6 +1,7 @@
 """The built-in engines, on real tiny models of each kind."""
 
 import json
+import subprocess
 import sys
 
 import mlx.core as mx
@@ -249,3 +250,16 @@ class TestRefusals:
         (tmp_path / "mine.py").write_text("def load(model): ...\n")
         with pytest.raises(ParityError, match='did you mean "load"'):
             check(f"{tmp_path}/mine.py:laod")
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux has batch threads")
+def test_only_mlx_s_own_threads_become_batch_threads():
+    script = """
+import os
+from parity_lib.engines.mlx.model import use_device
+os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))
+use_device("cpu")
+assert os.sched_getscheduler(0) == os.SCHED_OTHER
+assert os.SCHED_BATCH in {os.sched_getscheduler(int(thread)) for thread in os.listdir("/proc/self/task")}
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)

@@ -3,6 +3,7 @@
 import contextlib
 import inspect
 import io
+import os
 import pkgutil
 import sys
 from collections.abc import Callable, Iterator, Sequence
@@ -12,7 +13,7 @@ from typing import Any
 import mlx.core as mx
 from mlx.utils import tree_flatten, tree_map_with_path
 from mlx_lm import models, utils
-from mlx_lm.generate import BatchGenerator, generate_step
+from mlx_lm.generate import BatchGenerator, generate_step, generation_stream
 from mlx_lm.sample_utils import make_logits_processors, make_sampler
 
 from parity_lib.common.errors import ParityError
@@ -123,6 +124,21 @@ def use_device(name: str) -> None:
     if name not in ("auto", "cpu") and not mx.is_available(mx.gpu):
         raise ParityError(f'MLX has no device "{name}" here; `parity doctor` lists the devices that work')
     mx.set_default_device(mx.gpu if name != "cpu" and mx.is_available(mx.gpu) else mx.cpu)
+    if sys.platform == "linux" and mx.default_device() == mx.cpu:
+        _start_threads()
+
+
+def _start_threads() -> None:
+    """MLX wakes a stream's thread for each operation, which on a busy machine interrupts the thread that queues them.
+
+    Linux lets no batch thread interrupt another, and a new thread takes the policy of the one that starts it.
+    """
+    with contextlib.suppress(OSError), contextlib.ExitStack() as stack:
+        if os.sched_getscheduler(0) == os.SCHED_OTHER:
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+            stack.callback(os.sched_setscheduler, 0, os.SCHED_OTHER, os.sched_param(0))
+            for stream in (mx.default_stream(mx.cpu), generation_stream):
+                mx.eval(mx.add(0, 0, stream=stream))
 
 
 def _quantize(model: Any, config: dict[str, Any], bits: int, name: str) -> None:
