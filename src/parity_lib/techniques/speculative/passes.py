@@ -48,11 +48,12 @@ def _decode_plain(candidate: Candidate) -> PassOutput | None:
     drafting = [item for item in alone.items if item.drafted] if alone and candidate.greedy.depth else []
     if not drafting:
         return None
-    case = min(drafting, key=lambda item: len(inputs.case(item.case).ids) + BATCH.batch * len(item.tokens)).case
-    trial = replace(plain, max_tokens=inputs.cases[case].max_tokens or plain.max_tokens)
-    path = scores_path(candidate.folder, PLAIN.id, case)
-    if candidate.worker.generate([SequenceOutput(case=case)], trial, [path])[0].drafted:
-        return None
+    if LOOP_ALONE not in candidate.loaded.details:  # where parity drives the speculation, the depth is obeyed
+        case = min(drafting, key=lambda item: len(inputs.case(item.case).ids) + BATCH.batch * len(item.tokens)).case
+        trial = replace(plain, max_tokens=inputs.cases[case].max_tokens or plain.max_tokens)
+        path = scores_path(candidate.folder, PLAIN.id, case)
+        if candidate.worker.generate([SequenceOutput(case=case)], trial, [path])[0].drafted:
+            return None
     return candidate.decode(PLAIN, decodable(inputs), plain)
 
 
