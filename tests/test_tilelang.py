@@ -303,3 +303,8 @@ def test_the_notebook(awkward, tmp_path):
     evidence = parity.load_evidence(report)
     assert "an example softmax" in {trial.name for trial in evidence.trials}
     assert len(evidence.invariance) == 4 and not any(way.unequal for way in evidence.invariance)
+
+
+def test_kernels_are_counted_in_each_request_to_a_cache(check):
+    result = check("tilelang", caching=True, dtype="float32", limit=2, splits=[8])
+    assert "calls of" in reason(result, "kernels ran (float32)")
