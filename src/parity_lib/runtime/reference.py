@@ -40,6 +40,16 @@ class Visit:
     keep: Callable[[list[Any]], None]
 
 
+Due = list[tuple[Visit, Sequence[Job]]]
+
+
+def _walk(worker: Worker, scorings: list[Scoring], due: Due, keep_logits: bool) -> None:
+    if scorings or due:
+        found = iter(worker.score(scorings, keep_logits, [job for _, jobs in due for job in jobs]))
+        for visit, jobs in due:
+            visit.keep([next(found) for _ in jobs])
+
+
 class Reference:
     """Scores spans, one loaded model at a time, from the cache where it can."""
 
@@ -137,18 +147,16 @@ class Reference:
         """Make these, after all that are waiting."""
         self.waiting += visits
         while self.waiting:
-            with self.open(request := self.waiting[0].request) as (worker, _):
-                self._walk(worker, request, [], keep_logits=False)
+            if due := self._due(request := self.waiting[0].request):
+                with self.open(request) as (worker, _):
+                    _walk(worker, [], due, keep_logits=False)
 
-    def _walk(self, worker: Worker, request: Load, scorings: list[Scoring], keep_logits: bool) -> None:
+    def _due(self, request: Load) -> Due:
+        """Take the next visits that are for this load. One that has no jobs is dropped."""
         visits = []
         while self.waiting and self.waiting[0].request == request:
             visits.append(self.waiting.pop(0))
-        jobs = [visit.jobs() for visit in visits]
-        if scorings or visits:
-            found = iter(worker.score(scorings, keep_logits, [job for each in jobs for job in each]))
-            for visit, own in zip(visits, jobs, strict=True):
-                visit.keep([next(found) for _ in own])
+        return [(visit, jobs) for visit in visits if (jobs := visit.jobs())]
 
     @contextmanager
     def open(self, request: Load, whole: bool = False) -> Iterator[tuple[Worker, Loaded]]:
@@ -217,10 +225,10 @@ class Reference:
                         cache.fetch(compact)
                     fresh[path] = Scoring(span, path, baseline.path if baseline else None, compact, any_order)
             for call in track(walks([*fresh.values()], loaded.streamed), label):
-                self._walk(worker, request, call, keep_logits=not against)
+                _walk(worker, call, self._due(request), keep_logits=not against)
                 for each in call if shared else []:  # at once, so that a run that is stopped loses only one call
                     cache.keep(each.compact if each.compact and each.compact.exists() else each.path)
-            self._walk(worker, request, [], keep_logits=False)
+            _walk(worker, [], self._due(request), keep_logits=False)
         self.in_any_order |= set(paths if any_order else ())
         scores = [Scores(path) for path in paths]
         if any(score.missing_rows for score in scores):

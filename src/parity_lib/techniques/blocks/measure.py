@@ -33,9 +33,15 @@ class BlockMeasurement:
     """Its visits may ride along with the reference's scoring, so that a streamed layer is read once for both."""
 
     def __init__(
-        self, seen: Sequence[Activations], reference: Reference, weights: Weights | None, precision: Precision
+        self,
+        seen: Sequence[Activations],
+        reference: Reference,
+        weights: Weights | None,
+        precision: Precision,
+        suffices: Callable[["BlockMeasurement"], bool] = lambda _: False,
     ) -> None:
-        self.seen, self.reference, self.precision = seen, reference, precision
+        """Each path can only raise the floor. So once that `suffices`, the other paths are not run."""
+        self.seen, self.reference, self.precision, self.suffices = seen, reference, precision, suffices
         self.exact = replace(reference.request("float32", weights), engine=reference.plain)
         stock = (
             replace(self.exact, reordering="float64")
@@ -57,7 +63,10 @@ class BlockMeasurement:
         def exact() -> list[Job]:
             return self._jobs(lambda index: partial(candidate_errors, keep=self._kept(index)))
 
-        def floor() -> list[Job]:
+        def floor(path: int) -> list[Job]:
+            has_a_floor = self.floors or self.precision == "float32"
+            if len(self.floors) < path or (has_a_floor and self.suffices(self)):
+                return []
             return self._jobs(lambda index: partial(floor_errors, exact=self.errors[index], kept=self._kept(index)))
 
         def ties() -> list[Job]:
@@ -67,8 +76,11 @@ class BlockMeasurement:
         return [
             self.visit(self.exact, lambda: [_count_layers], lambda found: setattr(self, "layers", found[0])),
             self.visit(self.exact, exact, partial(setattr, self, "errors")),
-            self.visit(self.exact, ties, lambda found: setattr(self, "ties", found or self.ties)),
-            *(self.visit(path, floor, self.floors.append) for path in self.paths),
+            self.visit(self.exact, ties, partial(setattr, self, "ties")),
+            *(
+                self.visit(path, partial(floor, at), self.floors.append)
+                for at, path in enumerate(self.paths)
+            ),
         ]
 
     def _jobs(self, job: Callable[[int], Callable[..., Any]]) -> list[Job]:
@@ -103,14 +115,15 @@ class BlockMeasurement:
         return np.where(self.ties[sequence].get(block, False), np.nan, self.errors[sequence][block].error)
 
     def floor(self, sequence: int, block: Block) -> Array:
-        """At each position the larger of two honest paths' errors, and at least their usual one."""
+        """At each position the largest of the honest paths' errors, and at least their usual one."""
         size, exact = self.errors[sequence][block].size, self.precision == "float32"
         roundings = self.seen[sequence].width if exact else LEAST_ROUNDINGS
-        found = (np.nan_to_num(path[sequence].get(block, 0 * size)) for path in self.floors)
-        stock, shifted = (np.where(each < 1e20, each, 0) for each in found)
-        floor = np.maximum(stock, roundings * rounding_error(1.0, self.precision) ** 2 * size)
-        if np.median(shifted) < WIDEST_SHIFT**2 * np.median(floor):
-            floor = np.maximum(floor, shifted)
+        floor = roundings * rounding_error(1.0, self.precision) ** 2 * size
+        for is_shifted, path in enumerate(self.floors):
+            found = path[sequence].get(block, 0 * size)
+            found = np.where(found < 1e20, found, 0)
+            if not is_shifted or np.median(found) < WIDEST_SHIFT**2 * np.median(floor):
+                floor = np.maximum(floor, found)
         return np.maximum(floor, max(np.median(floor), 1e-30))
 
     def blocks(self) -> Blocks:

@@ -79,6 +79,11 @@ def failing_blocks(blocks: Blocks, precision: Precision, thresholds: BlockThresh
     return found
 
 
+def all_clear(blocks: Blocks, precision: Precision, thresholds: BlockThresholds) -> bool:
+    """Whether no higher floor could change a finding."""
+    return not (gross_positions(blocks, precision, thresholds).any() or failing_blocks(blocks, precision, thresholds))
+
+
 def in_another_basis(blocks: Blocks, failing: list[Failing], thresholds: BlockThresholds) -> bool:
     """A port may rotate or scale its whole residual stream, and then the reference cannot take its hidden states."""
     errors = blocks.usual * blocks.floors

@@ -24,7 +24,7 @@ from parity_lib.techniques.blocks.evidence import BLOCKS, Leads
 from parity_lib.techniques.blocks.leads import explained_by
 from parity_lib.techniques.blocks.measure import BlockMeasurement
 from parity_lib.techniques.blocks.parameters import BlockParameters, BlockThresholds
-from parity_lib.techniques.blocks.slices import failing_blocks
+from parity_lib.techniques.blocks.slices import all_clear, failing_blocks
 from parity_lib.techniques.blocks.tables import blocks
 from parity_lib.techniques.blocks.watch import is_visible
 
@@ -67,10 +67,17 @@ class BlockCheck(LiveTechnique):
         collected = handed_over(measurement.run)
         if collected is None or measurement.whose == "unknown":
             return
-        work = BlockMeasurement(collected.seen, measurement.reference, measurement.weights, measurement.run.precision)
         jobs: list[Job] = [read_settings]
         jobs += [partial(measure_constants, span=collected.short)] if collected.short else []
         own: list[Any] = []
+
+        def suffices(work: BlockMeasurement) -> bool:
+            """A setting or a tensor that differs is tested against a share of the floor, so it needs all of that."""
+            has_leads = collected.tensors or differing_settings(own[0], collected.settings)
+            return not has_leads and all_clear(work.blocks(), work.precision, BlockThresholds())
+
+        precision = measurement.run.precision
+        work = BlockMeasurement(collected.seen, measurement.reference, measurement.weights, precision, suffices)
         measurement.reference.waiting += [work.visit(work.exact, lambda: jobs, own.extend), *work.visits()]
         measurement.kept[self.name] = collected, work, own
 
