@@ -25,6 +25,7 @@ from parity_lib.runtime.logits import span_logits
 from parity_lib.runtime.runner import Load
 from parity_lib.techniques.blocks import views
 from parity_lib.techniques.blocks.evidence import Block, Blocks, Watched
+from parity_lib.techniques.blocks.measure import BlockMeasurement
 from parity_lib.techniques.blocks.parameters import BlockThresholds
 from parity_lib.techniques.blocks.slices import failing_blocks
 from parity_lib.techniques.blocks.watch import watch_forward, watch_in_passing
@@ -484,3 +485,30 @@ class TestDoubts:
 def test_a_run_with_no_pass_to_watch_says_so(check):
     result = check("torch", caching=True, dtype="float32")
     assert noted(result, "that needs the forward pass") and not noted(result, "can be hooked")
+
+
+@pytest.fixture
+def floor_paths(monkeypatch):
+    """How many paths gave the floor of the blocks, at each precision."""
+    counts, blocks = {}, BlockMeasurement.blocks
+    monkeypatch.setattr(
+        BlockMeasurement, "blocks", lambda work: counts.update({work.precision: len(work.floors)}) or blocks(work)
+    )
+    return counts
+
+
+def test_blocks_that_pass_under_a_part_of_the_floor_need_no_more_of_it(check, floor_paths):
+    assert check("torch+eager", dtype="bfloat16", passes=[forward()]).passed
+    assert floor_paths["bfloat16"] == 1 and floor_paths["float32"] < 2
+
+
+def test_no_block_is_blamed_under_a_part_of_the_floor(check, floor_paths):
+    def scale(model):
+        model.model.layers[1].mlp.register_forward_hook(lambda _module, _given, output: 1.2 * output)
+
+    def load(model, dtype):
+        scale(loaded := transformers.AutoModelForCausalLM.from_pretrained(model, dtype=getattr(torch, dtype)))
+        return loaded
+
+    assert "model.layers.1.mlp" in off(check(load, dtype="bfloat16", passes=[forward()]))
+    assert floor_paths == {"bfloat16": 2, "float32": 2}

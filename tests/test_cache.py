@@ -54,7 +54,8 @@ def test_a_second_candidate_does_not_pay_again(scored):
     assert scored(plants.eager_attention) == 0
 
 
-def test_it_keeps_hidden_states_and_gets_the_same_logits_from_them(check, folder, tmp_path):
+def test_it_keeps_bulky_logits_as_hidden_states_and_gets_the_same_from_them(check, folder, tmp_path, monkeypatch):
+    monkeypatch.setenv("PARITY_CACHE_GB", "0.1")
     config = transformers.Gemma2Config(**tiny.DECODER | {"vocab_size": 8000, "num_hidden_layers": 1, "head_dim": 16})
     model = tiny.save(transformers.Gemma2ForCausalLM(config), tiny.tokenizer(), tmp_path / "capped")
     given = {"model": model, "dtype": "float32", "passes": [forward()]}
@@ -202,7 +203,8 @@ def test_thinned_logits_come_back_from_hidden_states_as_they_were(tmp_path):
     assert np.array_equal(Scores(tmp_path / "second").logits, first.logits)
 
 
-def test_a_default_check_of_a_wide_vocabulary_gives_the_same_errors_from_the_cache(tmp_path):
+def test_a_default_check_of_a_wide_vocabulary_gives_the_same_errors_from_the_cache(tmp_path, monkeypatch):
+    monkeypatch.setattr("parity_lib.runtime.cache.SHARE_FOR_LOGITS", 0)
     sizes = tiny.DECODER | {"vocab_size": 24_000, "num_hidden_layers": 1}
     model = tiny.save(transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes)), tiny.tokenizer(), tmp_path)
     given = {"model": model, "workload": "quick", "quick": False, "dtype": "float32", "blocks": False}

@@ -19,6 +19,8 @@ from parity_lib.common.precision import Precision
 from parity_lib.runtime.runner import Weights
 
 DEFAULT_GIGABYTES = "8"
+SHARE_FOR_LOGITS = 1 / 32
+"""Logits that would take more of the cache are kept as hidden states, from which they take a while to make."""
 GRACE_SECONDS = 60
 LOCK_FILE = ".lock"
 

@@ -7,7 +7,6 @@ from typing import Any
 
 from parity_lib.common.precision import coarser
 from parity_lib.core.checks.identity import same_bits
-from parity_lib.core.evidence.floor import honest_paths
 from parity_lib.core.evidence.records import (
     Comparison,
     OfAPass,
@@ -24,11 +23,10 @@ from parity_lib.core.passes import FORWARD, STOCK_PATH
 from parity_lib.core.plugins import engine_named
 from parity_lib.core.settings import Settings
 from parity_lib.runtime.cache import ScratchFiles
+from parity_lib.runtime.floors import floors
 from parity_lib.runtime.outputs import greedy, scored_items, scores_path
 from parity_lib.runtime.reference import Reference
 from parity_lib.runtime.runner import WeightMismatch, Weights
-
-FAR_HIGHER = 3.0
 
 
 class Measurement:
@@ -56,19 +54,12 @@ class Measurement:
         together = [span for each in spans for span in each]
         exact = reference.exact(together, weights)
         added = all(output.spec.added for output in run.passes)
-        skips = run.precision == "float32" and added and not reference.float64_matters
-        floors = reference.floor(together, weights, run.precision, exact, first=int(skips))
-        errors = [Errors.join([scores.errors for scores in path]) for path in floors]
-        floors = [floors[index] for index in honest_paths(errors)]  # for all passes alike
-        if len(errors) > 1:
-            reference.float64_matters = (
-                len(floors) < 2 or errors[1].bands.mean() < FAR_HIGHER**2 * errors[0].bands.mean()
-            )
+        paths = floors(reference, together, weights, run.precision, added)
         edges = pairwise([0, *accumulate(map(len, spans))])
         parts = {output.pass_id: slice(*edge) for output, edge in zip(run.passes, edges, strict=True)}
         self.exact = {pass_id: exact[part] for pass_id, part in parts.items()}
         """The reference's scores of each item of each pass."""
-        self.floors = {pass_id: [path[part] for path in floors] for pass_id, part in parts.items()}
+        self.floors = {pass_id: [path[part] for path in paths] for pass_id, part in parts.items()}
         """The same from each path that gives the floor."""
         passes = [self._compare(output) for output in run.passes]
         whole = self.scratch_files is not None
@@ -76,13 +67,13 @@ class Measurement:
         self.comparison._weights = weights
 
     def _compare(self, output: PassOutput) -> PassComparison:
-        exact, floors = self.exact[output.pass_id], self.floors[output.pass_id]
-        stock = exact if self.run.precision == "float32" else floors[0]
+        exact, paths = self.exact[output.pass_id], self.floors[output.pass_id]
+        stock = exact if self.run.precision == "float32" else paths[0]
         pass_ = PassComparison(
             **{name: getattr(output, name) for name in OfAPass.model_fields},
             **output.slots,
             reference=Trace.join([scores.trace for scores in exact]),
-            floor=Errors.largest([Errors.join([scores.errors for scores in path]) for path in floors]),
+            floor=Errors.largest([Errors.join([scores.errors for scores in path]) for path in paths]),
             stock_finite=all(scores.trace.usable.all() for scores in stock),
             candidate=output.trace,
             error=self._errors(output, exact),

@@ -13,7 +13,8 @@ from parity_lib.core.evidence.scores import Scores
 from parity_lib.core.evidence.trace import Trace
 from parity_lib.core.generation import Sampling
 from parity_lib.core.passes import ACTION, FORWARD, PassId, PassSpec
-from parity_lib.runtime.worker import Scoring, Worker
+from parity_lib.runtime.scoring import Scoring
+from parity_lib.runtime.worker import Worker
 
 WALK_TOKENS = 4096
 

@@ -24,9 +24,10 @@ from parity_lib.runtime.host import open_worker
 from parity_lib.runtime.outputs import decode_all, walks
 from parity_lib.runtime.provenance import describe_side
 from parity_lib.runtime.runner import REORDERINGS, Load, WeightMismatch, Weights
+from parity_lib.runtime.scoring import Job, Scoring
 from parity_lib.runtime.sides import checkpoint_of
 from parity_lib.runtime.weights.sources import own_weights
-from parity_lib.runtime.worker import Job, Loaded, Scoring, Worker
+from parity_lib.runtime.worker import Loaded, Worker
 
 Requests = tuple[PassSpec, list[SequenceOutput]]
 
@@ -114,21 +115,13 @@ class Reference:
             return [request]
         return [replace(request, engine=self.plain, reordering=kind) for kind in REORDERINGS]
 
-    def floor(
-        self,
-        spans: list[ScoringRequest],
-        weights: Weights | None,
-        dtype: Precision,
-        exact: list[Scores],
-        first: int = 0,
-    ) -> list[list[Scores]]:
-        """The errors of each such path from the `first` on. In float32 they are within the stock engine."""
+    def floor(self, path: Load, spans: list[ScoringRequest], weights: Weights | None) -> list[Scores]:
+        """The errors of such a path. In float32 they are within the stock engine."""
         request = self.request("float32", weights)
-        if dtype == "float32" and request.engine != self.plain:
+        if path.reordering:
             exact = self.score(replace(request, engine=self.plain), spans, "floor (float32)")
-        paths = self.floor_paths(dtype, weights)[first:]
-        labels = (f"floor ({each.reordering})" if each.reordering else f"stock path in {dtype}" for each in paths)
-        return [self.score(each, spans, label, exact) for each, label in zip(paths, labels, strict=True)]
+            return self.score(path, spans, f"floor ({path.reordering})", exact)
+        return self.score(path, spans, f"stock path in {path.dtype}", self.exact(spans, weights))
 
     def decode(
         self, asked: Sequence[Requests], sampling: Sampling, dtype: Precision
@@ -209,6 +202,8 @@ class Reference:
         self, request: Load, spans: list[ScoringRequest], label: str, against: list[Scores] | None
     ) -> list[Scores]:
         shared = request.engine.kind != "function"
+        rows = sum(len(self.inputs.positions(span)) for span in spans)
+        bulky = 4 * rows * self.inputs.vocab_size > cache.SHARE_FOR_LOGITS * cache.cache_cap()
         paths, fresh = [], {}
         with self.open(request) as (worker, loaded):
             # The canary is in the key, so a change that no fingerprint or version shows still misses the cache.
@@ -220,10 +215,11 @@ class Reference:
                 name = fingerprint_value([key, astuple(span), baseline and baseline.digest])
                 paths.append(path := self.scratch.path / f"{name}.safetensors")
                 if not (path.exists() or (shared and cache.fetch(path))):
-                    compact = path.with_suffix(".compact") if shared and not against else None
+                    compact = path.with_suffix(".compact") if shared and bulky and not against else None
                     if compact and not compact.exists():
                         cache.fetch(compact)
-                    fresh[path] = Scoring(span, path, baseline.path if baseline else None, compact, any_order)
+                    reordered = any_order or request.reordering is not None
+                    fresh[path] = Scoring(span, path, baseline.path if baseline else None, compact, reordered)
             for call in track(walks([*fresh.values()], loaded.streamed), label):
                 _walk(worker, call, self._due(request), keep_logits=not against)
                 for each in call if shared else []:  # at once, so that a run that is stopped loses only one call

@@ -9,6 +9,7 @@ from parity_lib.core.evidence.trace import Errors
 from parity_lib.core.thresholds import Thresholds
 
 Size = TypeVar("Size", float, Array)
+FAR_HIGHER, NEARLY_AS_HIGH = 3.0, 0.5
 
 
 def rounding_error(size: Size, precision: Precision) -> Size:
@@ -20,6 +21,20 @@ def honest_paths(paths: Sequence[Errors]) -> list[int]:
     """A reordering whose error is far above the first path's changes more than this model's rounding."""
     most = Thresholds().widest_reordering ** 2 * paths[0].bands.mean()
     return [index for index, each in enumerate(paths) if not index or each.bands.mean() <= most]
+
+
+def is_far_higher(float64: Errors, other: Errors) -> bool:
+    """On average, in the first rows of the other path: those that float64 has too."""
+    return bool(other.bands[: len(float64.bands)].mean() >= FAR_HIGHER**2 * float64.bands.mean())
+
+
+def float64_adds_nothing(float64: Errors, other: Errors) -> bool:
+    """Judged from its first rows. Each of them must be covered: a shift of positions may leave the first as it is."""
+    least = rounding_error(Thresholds().logit_range["float32"][0], "float32") ** 2
+    own, theirs = float64.bands.mean(axis=1), other.bands.mean(axis=1)[: len(float64.bands)]
+    covered = (theirs.clip(min=least) >= NEARLY_AS_HIGH**2 * own).all()
+    higher = is_far_higher(float64, other) or FAR_HIGHER**2 * own.mean() < least
+    return bool(covered and higher and len(honest_paths([float64, other])) == 2)
 
 
 def noise_floor(paths: Sequence[Errors]) -> Errors:

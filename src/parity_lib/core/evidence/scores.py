@@ -54,6 +54,10 @@ def _whole(rows: int, stride: int) -> Array:
     return np.arange(rows)[::-1] % stride == 0
 
 
+def _thinned(logits: Array, whole: Array) -> Array:
+    return logits if whole.all() else logits[whole]
+
+
 def _errors(reference: Scores, logits: Array, trace: Trace, stride: int) -> Errors:
     """Exact in the rows that are kept whole, and estimated from the traces in the others."""
     if stride == 1:
@@ -97,7 +101,7 @@ def write_scores(
                 traces.append(summarize(kept, _part(span, places, len(whole))))
                 if rows == len(span.ids) and not (span.targets or span.batch):
                     following.append(_next_logits(kept, span.ids[span.start + places.start + 1 :]))
-                gathered.append(kept if span.stride == 1 else kept[whole[places]])
+                gathered.append(_thinned(kept, whole[places]))
             finish_hashing()
     trace, logits = Trace.join(traces), gathered[0] if len(gathered) == 1 else np.concatenate(gathered)
     trace.nonfinite[0] += nonfinite
@@ -133,6 +137,5 @@ def expand(compact: Scores, head: Callable[[Array], Array], path: Path) -> bool:
     if digest_of(logits) != compact.digest:
         return False
     kept = logits[-len(trace.tail) :]
-    whole = kept if compact.stride == 1 else kept[_whole(len(kept), compact.stride)]
-    save_file(dict(trace) | {"logits": whole}, path, compact.notes)
+    save_file(dict(trace) | {"logits": _thinned(kept, _whole(len(kept), compact.stride))}, path, compact.notes)
     return True

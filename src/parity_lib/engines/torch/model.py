@@ -24,7 +24,7 @@ from parity_lib.engines.torch.devices import working_devices as working_devices
 from parity_lib.engines.torch.eager_rows import in_rows
 from parity_lib.engines.torch.gguf import round_activations
 from parity_lib.engines.torch.head import Head, logit_chunks
-from parity_lib.engines.torch.products import widen_products
+from parity_lib.engines.torch.products import speed_up_products
 from parity_lib.engines.torch.replacement import Replacement, on_one_thread, unread_tensors
 from parity_lib.engines.torch.rotaries import steady_frequencies
 from parity_lib.engines.torch.streaming import Stream
@@ -76,7 +76,7 @@ def load(request: Load) -> Runner:
     shift = POSITION_SHIFT if request.reordering == "shifted" and positions_are_relative(model) else 0
     steady_frequencies(model, POSITION_SHIFT if request.reordering == "shifted" and not shift else 0)
     if request.engine == TORCH:
-        widen_products(model)
+        speed_up_products(model)
     runner = adopt(model, shift, keeps_cache=stream is None)
     if "compile" in request.engine.options:
         runner.some_rows = None

@@ -116,8 +116,9 @@ class Judged:
         where += f", leaving out the {mixtures.mean():.0%} at an MoE router's near-tie" if mixtures.any() else ""
         return (
             f"{count(len(blocks.blocks), 'block')}, each run on the same input on both sides, at {where}; the worst "
-            f"block's median error is {figure(usual.max())}× the noise floor (the limit is {figure(self.limit)}×), so "
-            f"an error of {100 * self.limit * np.median(blocks.floors):.2g}% in a typical block's output would show"
+            f"block's median error is at most {figure(usual.max())}× the noise floor (the limit is "
+            f"{figure(self.limit)}×), so an error of {100 * self.limit * np.median(blocks.floors):.2g}% in a typical "
+            "block's output would show"
         )
 
     def _leads(self, kind: str) -> str:

@@ -15,7 +15,7 @@ from parity_lib.common.privacy import foreign
 from parity_lib.core.evidence.floor import rounding_error
 from parity_lib.runtime.reference import Reference, Visit
 from parity_lib.runtime.runner import Load, Runner, Weights
-from parity_lib.runtime.worker import Job
+from parity_lib.runtime.scoring import Job
 from parity_lib.techniques.blocks.activations import Activations
 from parity_lib.techniques.blocks.errors import Compared, candidate_errors, floor_errors, router_ties
 from parity_lib.techniques.blocks.evidence import Block, Blocks, Watched
@@ -77,10 +77,7 @@ class BlockMeasurement:
             self.visit(self.exact, lambda: [_count_layers], lambda found: setattr(self, "layers", found[0])),
             self.visit(self.exact, exact, partial(setattr, self, "errors")),
             self.visit(self.exact, ties, partial(setattr, self, "ties")),
-            *(
-                self.visit(path, partial(floor, at), self.floors.append)
-                for at, path in enumerate(self.paths)
-            ),
+            *(self.visit(path, partial(floor, at), self.floors.append) for at, path in enumerate(self.paths)),
         ]
 
     def _jobs(self, job: Callable[[int], Callable[..., Any]]) -> list[Job]:

@@ -13,9 +13,9 @@ from parity_lib.core.plugins import parse_engine
 from parity_lib.core.verdicts import Check
 from parity_lib.runtime.candidate import Candidate
 from parity_lib.runtime.measurement import Measurement
+from parity_lib.runtime.scoring import Job
 from parity_lib.runtime.technique import LiveTechnique
 from parity_lib.runtime.weights.loaded import differing_settings, read_settings
-from parity_lib.runtime.worker import Job
 from parity_lib.techniques.blocks.checks import Judged, judged
 from parity_lib.techniques.blocks.collect import ALTERED, collect, hand_over, handed_over, prepare
 from parity_lib.techniques.blocks.constants import differing, measure_constants

@@ -13,7 +13,7 @@ from parity_lib.runtime.candidate import Candidate
 from parity_lib.runtime.measurement import Measurement
 from parity_lib.runtime.outputs import output_of, scored_items, scores_path
 from parity_lib.runtime.passes import Pass
-from parity_lib.runtime.worker import Scoring
+from parity_lib.runtime.scoring import Scoring
 from parity_lib.techniques.coverage.evidence import PADDED, SHORTEST, plan_of
 
 PADDED_TOKENS = 512

@@ -25,9 +25,9 @@ from parity_lib.runtime.prepare import tokenize
 from parity_lib.runtime.provenance import detokenize
 from parity_lib.runtime.record import recorded_parameters
 from parity_lib.runtime.runner import Load
+from parity_lib.runtime.scoring import Scoring
 from parity_lib.runtime.sides import checkpoint_of
 from parity_lib.runtime.weights.sources import is_packed
-from parity_lib.runtime.worker import Scoring
 from parity_lib.techniques.sampling.drafter import drafter_path
 from parity_lib.techniques.sampling.evidence import SAMPLED
 from parity_lib.techniques.server.added import AddedPasses

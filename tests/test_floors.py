@@ -1,0 +1,43 @@
+"""float64 is left out of the noise floor only where a trial shows that it adds nothing."""
+
+import numpy as np
+import pytest
+
+from parity_lib.core.evidence.floor import float64_adds_nothing
+from parity_lib.core.evidence.trace import Errors
+from parity_lib.passes import forward
+from parity_lib.runtime import floors
+
+
+def errors(*sizes):
+    """In units of 1e-5, which is well over the least floor."""
+    squares = np.square(1e-5 * np.array(sizes))
+    return Errors(kl=squares, bands=squares[:, None], peak=squares, gap=squares)
+
+
+@pytest.mark.parametrize(
+    ("float64", "shifted", "left_out"),
+    [
+        pytest.param((1, 1, 1), (1, 8, 8, 8, 8), True, id="far lower"),
+        pytest.param((0.01, 0.01, 0.01), (0, 0.01, 0.01, 0.01), True, id="under the least floor"),
+        pytest.param((1, 1, 1), (0, 8, 8, 8, 8), False, id="the only floor of the first position"),
+        pytest.param((1, 1, 1), (1.5, 1.5, 1.5, 20), False, id="about as high in the trial"),
+        pytest.param((1, 1, 1), (1, 8, 8, 8, 1000), False, id="the other path is not honest after the trial"),
+    ],
+)
+def test_when_float64_is_left_out(float64, shifted, left_out):
+    assert float64_adds_nothing(errors(*float64), errors(*shifted)) is left_out
+
+
+def test_leaving_it_out_never_raises_the_floor_and_hardly_lowers_it(check, monkeypatch):
+    trials = []
+
+    def floor(decide):
+        monkeypatch.setattr(floors, "float64_adds_nothing", lambda *found: trials.append(decide(*found)) or trials[-1])
+        result = check("torch+eager", dtype="float32", passes=[forward()])
+        assert result.passed
+        return result.positions()["logits_floor"]
+
+    short, whole = floor(float64_adds_nothing), floor(lambda *_: False)
+    assert trials == [True, False]
+    assert (short <= whole).all() and short.mean() > 0.9 * whole.mean()
