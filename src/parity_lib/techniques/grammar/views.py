@@ -2,13 +2,12 @@
 
 import numpy as np
 import pandas as pd
-import seaborn as sns
 from matplotlib.ticker import PercentFormatter
 
 from parity_lib.common.wording import count, figure
 from parity_lib.core.checks.result import Result
 from parity_lib.display.pages import Table, nothing
-from parity_lib.display.theme import COLOURS, Plot, panels
+from parity_lib.display.theme import COLOURS, Plot, panels, sns
 from parity_lib.techniques.grammar.checks import outcome, wrong_calls
 from parity_lib.techniques.grammar.evidence import DECODED, MASKS, Ending, Masks
 

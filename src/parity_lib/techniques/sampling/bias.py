@@ -6,7 +6,6 @@ deviations is a martingale of known variance, though the tokens of one generatio
 
 import numpy as np
 import pandas as pd
-import scipy  # it loads `stats` and `optimize`, which take most of a second, when they are first used
 from scipy import special
 
 from parity_lib.common.arrays import Array
@@ -78,7 +77,7 @@ def _lean(values: Array, error: Array, level: float, power: float) -> dict[str, 
         return min(2 * float(special.gammainc(variance + distance, variance)), 1.0)
 
     spread = np.sqrt(variance)
-    limit = rounding + scipy.optimize.brentq(lambda distance: chance(distance) - level, 0, 20 * spread + 50)
+    limit = rounding + special.gdtrib(1, level / 2, variance) - variance
     return {
         "excess": excess,
         "spread": spread,
@@ -93,13 +92,15 @@ def _lean(values: Array, error: Array, level: float, power: float) -> dict[str, 
 def _uniformity(quantiles: Array, error: Array, level: float) -> dict[str, float | str]:
     """Kolmogorov and Smirnov's distance, in tokens. The chance is the bound of Dvoretzky, Kiefer and Wolfowitz."""
     tokens, rounding = len(quantiles), float(error.sum()) / 2
-    found = scipy.stats.ks_1samp(quantiles.astype(float), scipy.stats.uniform.cdf, method="asymp")
+    ahead = np.sort(quantiles.astype(float)).clip(0, 1) * tokens - np.arange(tokens)
+    above, below = ahead.max(), 1 - ahead.min()
+    excess = -below if below > above else above
     return {
         "test": UNIFORM,
-        "excess": -found.statistic_sign * found.statistic * tokens,
+        "excess": excess,
         "spread": np.sqrt(tokens) / 2,
         "rounding": rounding,
         "limit": rounding + np.sqrt(tokens * np.log(2 / level) / 2),
-        "p_value": min(2 * np.exp(-2 * max(found.statistic * tokens - rounding, 0.0) ** 2 / tokens), 1.0),
+        "p_value": min(2 * np.exp(-2 * max(abs(excess) - rounding, 0.0) ** 2 / tokens), 1.0),
         "level": level,
     }

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pandas as pd
-import scipy
+from scipy import special
 
 from parity_lib.common.wording import figure
 from parity_lib.core.checks.result import Result
@@ -40,7 +40,7 @@ def uniformity(result: Result) -> Plot | Table:
         axes,
     ):
         for panel, sample in zip(axes, samples, strict=True):
-            low, high = scipy.stats.binom.interval(1 - 0.01 / BINS, sample.counted, 1 / BINS)
+            low, high = np.ceil(special.bdtrik([0.005 / BINS, 1 - 0.005 / BINS], sample.counted, 1 / BINS))
             panel.axhspan(low, high, label="99% range of chance", **BAND)
             quantiles = sample.draws.quantile[np.isfinite(sample.draws.quantile)].clip(0, 1)
             panel.hist(quantiles, BINS, range=(0, 1), histtype="step", color=COLOURS["candidate"], label="candidate")
