@@ -1,8 +1,8 @@
 """The processor time of each notebook and command, as users call it, on a small and a large input.
 
 Usage: python benchmarks/interfaces.py [--sizes small large] [NAME ...]
-The model is a miniature, so that its own cost hides none of parity's. The yardstick is plain_script.py on the same
-model and lengths. It needs llama.cpp's programs on PATH.
+The model is a miniature, so that its own cost hides none of parity's. The yardsticks are plain_script.py and
+plain_decoding.py on the same model and lengths. It needs llama.cpp's programs on PATH.
 """
 
 import argparse
@@ -60,7 +60,7 @@ def run(*arguments):
 
 
 def prepare(cases):
-    """Returns the yardstick's seconds. The prompts are passages of Python's reference manual."""
+    """Returns the yardsticks' seconds. The prompts are passages of Python's reference manual."""
     words, rng = " ".join(topics.values()).split(), random.Random(cases)
     starts = rng.sample(range(len(words) - 40), cases)
     rows = ({"prompt": " ".join(words[start : start + rng.randint(3, 30)])} for start in starts)
@@ -70,7 +70,7 @@ def prepare(cases):
         model=parity.miniature("llama", "model", seed=7, changes=PLAIN_ROPE), workload="cases.jsonl"
     )
     lengths = [len(case.ids) for case in parity.tokenize(parity.choose_workload(settings), settings).cases]
-    return run(HERE / "plain_script.py", "model", *lengths)
+    return [run(HERE / script, "model", *lengths) for script in ("plain_script.py", "plain_decoding.py")]
 
 
 def timed(name):
@@ -90,9 +90,13 @@ def main():
     os.environ["OMP_NUM_THREADS"] = "1"
     for size in options.sizes:
         with tempfile.TemporaryDirectory() as folder, chdir(folder):
-            print(f"{SIZES[size]} cases; the plain script takes {(plain := prepare(SIZES[size])):.1f} s", flush=True)
+            plain, decoding = prepare(SIZES[size])
+            print(f"{SIZES[size]} cases; the plain script takes {plain:.1f} s, and with decoding {decoding:.1f} s")
             for name in options.names:
-                print(f"{name:<15}{(seconds := timed(name)):6.1f} s {seconds / plain:6.2f} times", flush=True)
+                seconds = timed(name)
+                print(
+                    f"{name:<15}{seconds:6.1f} s {seconds / plain:6.2f} and {seconds / decoding:.2f} times", flush=True
+                )
 
 
 if __name__ == "__main__":
