@@ -27,7 +27,7 @@ from parity_lib.techniques.blocks import views
 from parity_lib.techniques.blocks.evidence import Block, Blocks, Watched
 from parity_lib.techniques.blocks.measure import BlockMeasurement
 from parity_lib.techniques.blocks.parameters import BlockThresholds
-from parity_lib.techniques.blocks.slices import failing_blocks
+from parity_lib.techniques.blocks.slices import all_clear, failing_blocks
 from parity_lib.techniques.blocks.watch import watch_forward, watch_in_passing
 
 FAULTS = faults()
@@ -453,6 +453,24 @@ def test_the_rate_of_false_alarms_is_as_stated():
         return np.mean([bool(failing_blocks(each, "bfloat16", thresholds)) for each in found])
 
     assert alarms(thresholds.block_off) <= 0.05 and alarms(3 * thresholds.block_off) == 1
+
+
+def test_an_error_that_only_a_peak_of_the_floor_excuses_needs_the_whole_floor():
+    def found(usual_floor):
+        errors, floor = np.ones(200), np.full(200, usual_floor)
+        errors[[63, 127]], floor[[63, 127]] = 150, 10
+        return Blocks(
+            blocks=[Block(name="mlp", kind="block", layer=0)],
+            layers=1,
+            sequences=[Watched(case="a", pass_id="forward", length=200, prompt=200)],
+            log_ratios=np.log(errors / floor)[None],
+            floors=np.array([usual_floor]),
+            peaks=np.array([10 / usual_floor]),
+        )
+
+    limits = "bfloat16", BlockThresholds()
+    assert not failing_blocks(found(1.0), *limits) and failing_blocks(found(3.0), *limits)
+    assert not all_clear(found(1.0), *limits)
 
 
 class TestDoubts:

@@ -1,7 +1,9 @@
-"""float64 is left out of the noise floor only where a trial shows that it adds nothing."""
+"""The reference leaves out only work that adds nothing: float64 after a trial, and the logits of a prompt."""
 
 import numpy as np
 import pytest
+import torch
+import transformers
 
 from parity_lib.core.evidence.floor import float64_adds_nothing
 from parity_lib.core.evidence.trace import Errors
@@ -41,3 +43,14 @@ def test_leaving_it_out_never_raises_the_floor_and_hardly_lowers_it(check, monke
     short, whole = floor(float64_adds_nothing), floor(lambda *_: False)
     assert trials == [True, False]
     assert (short <= whole).all() and short.mean() > 0.9 * whole.mean()
+
+
+def test_a_reference_that_keeps_only_a_count_of_rows_scores_decoding(check):
+    def load(model, dtype):
+        class Counting(transformers.LlamaForCausalLM):
+            def forward(self, input_ids=None, attention_mask=None, logits_to_keep=0, **more):
+                return super().forward(input_ids, attention_mask, logits_to_keep=int(logits_to_keep), **more)
+
+        return Counting.from_pretrained(model, dtype=getattr(torch, dtype))
+
+    assert check("torch+eager", reference=load, dtype="float32").verdict == "equivalent"

@@ -1,4 +1,4 @@
-"""The faster products round as the stock path does, and never stand in for its bits."""
+"""The faster 16-bit product gives the stock path's floor, and never stands in for its bits."""
 
 import pytest
 import tiny
@@ -10,20 +10,19 @@ from parity_lib.engines.torch import products
 from parity_lib.runtime.runner import ANY_ORDER
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_it_rounds_as_torch_does(dtype, monkeypatch):
-    monkeypatch.setattr(products, "_is_slow", lambda _: True)
+    monkeypatch.setattr(products, "_is_emulated", lambda _: True)
     torch.manual_seed(0)
     layer, values = torch.nn.Linear(1024, 1500).to(dtype).requires_grad_(False), torch.randn(1, 9, 1024).to(dtype)
     exact, stock = values.double() @ layer.weight.double().T + layer.bias.double(), layer(values)
-    products.speed_up_products(layer)
+    products.widen_products(layer)
     assert layer(values).equal(stock)
     token = ANY_ORDER.set(True)
     widened = layer(values)
     ANY_ORDER.reset(token)
     assert widened.dtype == dtype
-    least, most = (0.3, 3) if dtype == torch.float32 else (0.6, 1.01)  # in float32, every term rounds
-    assert least < (widened - exact).norm() / (stock - exact).norm() < most
+    assert 0.6 < (widened - exact).norm() / (stock - exact).norm() < 1.01
 
 
 def test_the_stock_path_is_still_identical_on_a_model_with_large_matrices(tmp_path):

@@ -1,4 +1,4 @@
-"""Garbage collection in parity's own processes."""
+"""Garbage collection in the command's process. Where the user's code runs, its finalizers need the last collection."""
 
 import atexit
 import gc

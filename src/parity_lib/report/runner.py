@@ -14,6 +14,7 @@ from jupyter_client.kernelspec import KernelSpecManager
 from jupyter_client.manager import AsyncKernelManager
 from nbclient.exceptions import DeadKernelError
 
+from parity_lib.common.defaults import GC_THRESHOLD
 from parity_lib.common.errors import ParityError
 from parity_lib.common.janitor import temporary_folder
 from parity_lib.common.privacy import foreign, public_name
@@ -39,7 +40,7 @@ from parity_lib.report.seal import SEAL, fingerprint_page, seal
 KERNEL = "python3"
 KERNEL_OPTIONS = [
     "--IPKernelApp.log_level=CRITICAL",
-    "--IPKernelApp.exec_lines=__import__('importlib').import_module('parity_lib.common.garbage').collect_rarely()",
+    f"--IPKernelApp.exec_lines=__import__('gc').set_threshold({GC_THRESHOLD})",
 ]
 
 

@@ -218,8 +218,7 @@ class Reference:
                     compact = path.with_suffix(".compact") if shared and bulky and not against else None
                     if compact and not compact.exists():
                         cache.fetch(compact)
-                    reordered = any_order or request.reordering is not None
-                    fresh[path] = Scoring(span, path, baseline.path if baseline else None, compact, reordered)
+                    fresh[path] = Scoring(span, path, baseline.path if baseline else None, compact, any_order)
             for call in track(walks([*fresh.values()], loaded.streamed), label):
                 _walk(worker, call, self._due(request), keep_logits=not against)
                 for each in call if shared else []:  # at once, so that a run that is stopped loses only one call

@@ -23,7 +23,7 @@ from parity_lib.runtime.checkpoint import Checkpoint
 Reordering = Literal["float64", "shifted"]
 REORDERINGS: tuple[Reordering, ...] = ("float64", "shifted")
 ANY_ORDER = ContextVar("any order", default=False)
-"""Set while the stock path gives no bits to match, as for a floor. It may then add up a product in a faster order."""
+"""Set while the stock path gives only a floor, and no bits to match. It may then add up a product in a faster order."""
 
 
 @dataclass(frozen=True)

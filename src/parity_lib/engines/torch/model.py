@@ -1,7 +1,7 @@
 """transformers models: on a CPU, CUDA or MPS; causal, masked or classifying."""
 
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
@@ -24,7 +24,7 @@ from parity_lib.engines.torch.devices import working_devices as working_devices
 from parity_lib.engines.torch.eager_rows import in_rows
 from parity_lib.engines.torch.gguf import round_activations
 from parity_lib.engines.torch.head import Head, logit_chunks
-from parity_lib.engines.torch.products import speed_up_products
+from parity_lib.engines.torch.products import widen_products
 from parity_lib.engines.torch.replacement import Replacement, on_one_thread, unread_tensors
 from parity_lib.engines.torch.rotaries import steady_frequencies
 from parity_lib.engines.torch.streaming import Stream
@@ -76,7 +76,7 @@ def load(request: Load) -> Runner:
     shift = POSITION_SHIFT if request.reordering == "shifted" and positions_are_relative(model) else 0
     steady_frequencies(model, POSITION_SHIFT if request.reordering == "shifted" and not shift else 0)
     if request.engine == TORCH:
-        speed_up_products(model)
+        widen_products(model)
     runner = adopt(model, shift, keeps_cache=stream is None)
     if "compile" in request.engine.options:
         runner.some_rows = None
@@ -210,13 +210,18 @@ def adopt(model: Any, position_shift: int = 0, keeps_cache: bool = True) -> Runn
     if by_name:
         runner.padded = partial(_padded, model, runner.takes_segments)
     if hasattr(model, "can_generate") and "logits_to_keep" in inspect.signature(model.forward).parameters:
-        runner.some_rows = lambda ids, rows: logits(ids, logits_to_keep=torch.tensor(rows, device=device))
+        runner.some_rows = lambda ids, rows: logits(ids, logits_to_keep=_to_keep(rows, len(ids), device))
     if hasattr(model, "can_generate") and model.can_generate():
         runner.generate = lambda prompts, sampling: generate(model, prompts, sampling)
         runner.driven, runner.framework, runner.order, runner.features = model, "torch", ORDER, FEATURES
         if hasattr(model, "_orig_mod"):
             runner.notes += (UNCOMPILED_DECODING,)
     return runner
+
+
+def _to_keep(rows: Sequence[int], length: int, device: Any) -> Any:
+    """The last rows are given as a count, which is all that some models take."""
+    return len(rows) if list(rows) == [*range(length - len(rows), length)] else torch.tensor(rows, device=device)
 
 
 def _logits_in(output: Any) -> Any:

@@ -80,8 +80,9 @@ def failing_blocks(blocks: Blocks, precision: Precision, thresholds: BlockThresh
 
 
 def all_clear(blocks: Blocks, precision: Precision, thresholds: BlockThresholds) -> bool:
-    """Whether no higher floor could change a finding."""
-    return not (gross_positions(blocks, precision, thresholds).any() or failing_blocks(blocks, precision, thresholds))
+    """Whether they would pass under any higher floor too. It may have lower `peaks`, so those excuse nothing."""
+    gross = np.nan_to_num(blocks.ratios) > thresholds.block_ratio[precision] * thresholds.gross
+    return not (gross.any() or failing_blocks(blocks, precision, thresholds))
 
 
 def in_another_basis(blocks: Blocks, failing: list[Failing], thresholds: BlockThresholds) -> bool:

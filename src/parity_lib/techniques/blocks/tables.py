@@ -18,6 +18,8 @@ def blocks(result: Result) -> pd.DataFrame:
     `median`             Its median error, as a multiple of that floor.
     `off`, `positions`   At how many positions it is over the limit, and at how many it was compared.
     `verdict`            "equivalent" or "different".
+
+    Where every block passes, a part of the floor may have sufficed. `floor` is then a lower bound.
     """
     rows = []
     for each in judged(result.evidence):
