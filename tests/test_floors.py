@@ -5,7 +5,7 @@ import pytest
 import torch
 import transformers
 
-from parity_lib.core.evidence.floor import float64_adds_nothing
+from parity_lib.core.evidence.floor import float64_adds_nothing, with_trial
 from parity_lib.core.evidence.trace import Errors
 from parity_lib.passes import forward
 from parity_lib.runtime import floors
@@ -20,9 +20,9 @@ def errors(*sizes):
 @pytest.mark.parametrize(
     ("float64", "shifted", "left_out"),
     [
-        pytest.param((1, 1, 1), (1, 8, 8, 8, 8), True, id="far lower"),
+        pytest.param((2, 1, 1), (0, 8, 8, 8, 8), True, id="far lower"),
         pytest.param((0.01, 0.01, 0.01), (0, 0.01, 0.01, 0.01), True, id="under the least floor"),
-        pytest.param((1, 1, 1), (0, 8, 8, 8, 8), False, id="the only floor of the first position"),
+        pytest.param((9, 1, 1, 1, 1), (0, 8, 8, 8, 50), False, id="high at the first position"),
         pytest.param((1, 1, 1), (1.5, 1.5, 1.5, 20), False, id="about as high in the trial"),
         pytest.param((1, 1, 1), (1, 8, 8, 8, 1000), False, id="the other path is not honest after the trial"),
     ],
@@ -31,7 +31,11 @@ def test_when_float64_is_left_out(float64, shifted, left_out):
     assert float64_adds_nothing(errors(*float64), errors(*shifted)) is left_out
 
 
-def test_leaving_it_out_never_raises_the_floor_and_hardly_lowers_it(check, monkeypatch):
+def test_the_trial_stands_in_only_where_the_shift_changes_nothing():
+    assert np.array_equal(with_trial(errors(0, 0.5, 8, 0), errors(1, 2, 1)).bands, errors(2, 0.5, 8, 2).bands)
+
+
+def test_leaving_it_out_hardly_changes_the_floor(check, monkeypatch):
     trials = []
 
     def floor(decide):
@@ -42,7 +46,7 @@ def test_leaving_it_out_never_raises_the_floor_and_hardly_lowers_it(check, monke
 
     short, whole = floor(float64_adds_nothing), floor(lambda *_: False)
     assert trials == [True, False]
-    assert (short <= whole).all() and short.mean() > 0.9 * whole.mean()
+    assert short.mean() == pytest.approx(whole.mean(), rel=0.05)
 
 
 def test_a_reference_that_keeps_only_a_count_of_rows_scores_decoding(check):

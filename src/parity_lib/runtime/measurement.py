@@ -7,6 +7,7 @@ from typing import Any
 
 from parity_lib.common.precision import coarser
 from parity_lib.core.checks.identity import same_bits
+from parity_lib.core.evidence.floor import with_trial
 from parity_lib.core.evidence.records import (
     Comparison,
     OfAPass,
@@ -54,7 +55,7 @@ class Measurement:
         together = [span for each in spans for span in each]
         exact = reference.exact(together, weights)
         added = all(output.spec.added for output in run.passes)
-        paths = floors(reference, together, weights, run.precision, added)
+        paths, self.trial = floors(reference, together, weights, run.precision, added)
         edges = pairwise([0, *accumulate(map(len, spans))])
         parts = {output.pass_id: slice(*edge) for output, edge in zip(run.passes, edges, strict=True)}
         self.exact = {pass_id: exact[part] for pass_id, part in parts.items()}
@@ -69,11 +70,12 @@ class Measurement:
     def _compare(self, output: PassOutput) -> PassComparison:
         exact, paths = self.exact[output.pass_id], self.floors[output.pass_id]
         stock = exact if self.run.precision == "float32" else paths[0]
+        floor = Errors.largest([Errors.join([scores.errors for scores in path]) for path in paths])
         pass_ = PassComparison(
             **{name: getattr(output, name) for name in OfAPass.model_fields},
             **output.slots,
             reference=Trace.join([scores.trace for scores in exact]),
-            floor=Errors.largest([Errors.join([scores.errors for scores in path]) for path in paths]),
+            floor=with_trial(floor, self.trial),
             stock_finite=all(scores.trace.usable.all() for scores in stock),
             candidate=output.trace,
             error=self._errors(output, exact),

@@ -3,13 +3,15 @@
 from collections.abc import Sequence
 from typing import TypeVar
 
+import numpy as np
+
 from parity_lib.common.arrays import Array
 from parity_lib.common.precision import EPSILON, Precision
 from parity_lib.core.evidence.trace import Errors
 from parity_lib.core.thresholds import Thresholds
 
 Size = TypeVar("Size", float, Array)
-FAR_HIGHER, NEARLY_AS_HIGH = 3.0, 0.5
+FAR_HIGHER = 3.0
 
 
 def rounding_error(size: Size, precision: Precision) -> Size:
@@ -29,12 +31,22 @@ def is_far_higher(float64: Errors, other: Errors) -> bool:
 
 
 def float64_adds_nothing(float64: Errors, other: Errors) -> bool:
-    """Judged from its first rows. Each of them must be covered: a shift of positions may leave the first as it is."""
+    """Judged from its first rows. A shift leaves the first position as it is, so there the usual floor must do."""
     least = rounding_error(Thresholds().logit_range["float32"][0], "float32") ** 2
     own, theirs = float64.bands.mean(axis=1), other.bands.mean(axis=1)[: len(float64.bands)]
-    covered = (theirs.clip(min=least) >= NEARLY_AS_HIGH**2 * own).all()
+    covered = (own <= theirs.clip(min=max(least, np.median(theirs)))).all()
     higher = is_far_higher(float64, other) or FAR_HIGHER**2 * own.mean() < least
     return bool(covered and higher and len(honest_paths([float64, other])) == 2)
+
+
+def with_trial(floor: Errors, trial: Errors | None) -> Errors:
+    """Where the other path rounded exactly as the reference did, float64's largest error in its trial stands in."""
+    if trial is None:
+        return floor
+    filled, unmoved = {name: values.copy() for name, values in floor}, ~floor.bands.any(axis=1)
+    for name, values in trial:
+        filled[name][unmoved] = values[trial.bands.mean(axis=1).argmax()]
+    return Errors(**filled)
 
 
 def noise_floor(paths: Sequence[Errors]) -> Errors:
